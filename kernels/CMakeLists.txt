@@ -1,0 +1,24 @@
+add_library(blockscale_format
+  format/option_text.cc format/options.cc format/scale_layout.cc
+  format/shape.cc format/status.cc format/storage.cc)
+target_include_directories(blockscale_format PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_features(blockscale_format PUBLIC cxx_std_20)
+# The byte contract rounds after every operation, and the rules are inline.
+target_compile_options(blockscale_format PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
+target_link_libraries(blockscale_format PUBLIC absl::status absl::statusor absl::strings)
+
+add_library(blockscale_kernels
+  host_backend.cc host_tensor.cc reference/reference_backend.cc runner.cc samples.cc self_test.cc)
+target_link_libraries(blockscale_kernels PUBLIC blockscale_format)
+
+add_library(blockscale_cpu
+  cpu/amax.cc cpu/cpu_backend.cc cpu/dequantize.cc cpu/gemm.cc cpu/quantize.cc cpu/tiles.cc)
+target_link_libraries(blockscale_cpu PUBLIC blockscale_kernels PRIVATE hwy::hwy TBB::tbb)
+# The kernels assume vectors of a size known at compile time.
+target_compile_definitions(blockscale_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_SSE4|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
+# Nothing reads floating-point exception flags; saying so lets loops with selects vectorise.
+target_compile_options(blockscale_cpu PRIVATE -fno-trapping-math -fopenmp-simd)
+
+add_library(blockscale_devices devices.cc)
+target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)

@@ -1,0 +1,108 @@
+// What each operation's kernels are given, and what they must do with it. All pointers are in the
+// back end's memory and aligned to their element type. A kernel is never called with no work.
+#pragma once
+
+#include "kernels/format/amax_grid.h"
+#include "kernels/format/error_stats.h"
+#include "kernels/format/views.h"
+
+namespace blockscale {
+
+// One direction's output of a quantize kernel.
+struct QuantizeTarget {
+  // The kernel writes every data byte and every scale. It reads the global scale, and leaves
+  // the scales' padding alone.
+  Plane plane;
+  // If set, the blocks' maxima as AmaxScope::kBlock lays them out, used in place of the input's own.
+  const float* block_amax = nullptr;
+};
+
+// Writes the targets that the recipe has, from one read of the input.
+struct QuantizeArgs {
+  Recipe recipe;
+  MatrixView input;
+  QuantizeTarget rowwise;
+  QuantizeTarget columnwise;
+  // Input element (r, c) is at first_position + r * whole_columns + c of the whole tensor.
+  int64_t first_position = 0;
+  int64_t whole_columns = 0;
+  // Under NonFiniteRule::kReject the kernel sets this to 1 if a value to quantize, after any
+  // Hadamard transform, is NaN or Inf. Its outputs are then unspecified.
+  uint32_t* non_finite = nullptr;
+};
+
+// Fills the logical matrix `output` from either plane, undoing any Hadamard transform.
+struct DequantizeArgs {
+  Recipe recipe;
+  Plane plane;
+  MatrixView output;
+};
+
+// Raises each of the `count` zeroed maxima to the largest AmaxTerm of the values that LoadRun gives.
+struct AmaxArgs {
+  Recipe recipe;
+  MatrixView input;
+  Direction direction = Direction::kRowwise;
+  AmaxScope scope = AmaxScope::kTensor;
+  bool as_global_scale = false;  // Then replaces each maximum with its GlobalScaleOf.
+  float* maxima = nullptr;
+  int64_t count = 0;
+  uint32_t* non_finite = nullptr;  // As in QuantizeArgs.
+};
+
+// Adds the plane's figures to the zeroed `stats`.
+struct MeasureArgs {
+  Recipe recipe;
+  MatrixView input;
+  Plane plane;
+  ErrorStats* stats = nullptr;
+};
+
+// ORs a piece's codes and scales into a whole plane, whose scale layout may differ. A partial cast
+// leaves zero codes where it owns nothing, so pieces may overlap. The origin is a block's corner.
+struct MergeArgs {
+  Recipe recipe;
+  Plane piece;
+  Plane whole;
+  int64_t first_line = 0;
+  int64_t first_element = 0;
+};
+
+// Merges the 16 elements from `first` on, and their scale if they begin a block. Calls for
+// different runs write different bytes.
+BS_INLINE void MergeRun(const MergeArgs& args, int64_t line, int64_t first) {
+  const Plane& piece = args.piece;
+  const Plane& whole = args.whole;
+  const int64_t whole_line = args.first_line + line;
+  const int64_t per_byte = CodesPerByte(args.recipe.element);
+  const int64_t origin = args.first_element / per_byte;
+  const int64_t end = CeilDiv(Smaller<int64_t>(first + kRunLength, piece.length), per_byte);
+  for (int64_t i = first / per_byte; i < end; ++i) {
+    if (piece.untransposed) {
+      whole.data[(origin + i) * whole.pitch + whole_line] |= piece.data[i * piece.pitch + line];
+    } else {
+      whole.data[whole_line * whole.pitch + origin + i] |= piece.data[line * piece.pitch + i];
+    }
+  }
+  const int length = BlockLength(args.recipe.block);
+  if (first % length != 0 || !OwnsScaleRow(whole.map, whole_line)) return;
+  const uint32_t stored =
+      LoadScale(piece.map, piece.scales, ScaleIndex(piece.map, line, first / length));
+  const int64_t index = ScaleIndex(whole.map, whole_line, (args.first_element + first) / length);
+  // Overlapping pieces hold the same scale, except that four-over-six leaves 0 for unowned blocks.
+  if (stored != 0) StoreScale(whole.map, whole.scales, index, stored);
+}
+
+struct GemmOperand {
+  Recipe recipe;
+  Plane plane;  // Rowwise.
+};
+
+// output[m, n] = the sum over k of a[m, k] * b[n, k], on the dequantized fp32 values. K > 0.
+struct GemmArgs {
+  GemmOperand a;
+  GemmOperand b;
+  MatrixView output;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,94 @@
+// The interface that the reference, CPU and GPU back ends implement.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+
+#include "kernels/arguments.h"
+#include "kernels/format/status.h"
+
+namespace blockscale {
+
+// Memory of a back end, aligned to 64 bytes. Drop it only once the streams that use it are idle.
+using Buffer = std::shared_ptr<uint8_t>;
+
+// An ordered queue of copies and kernels, for one thread at a time.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // `host` may be reused on return.
+  virtual absl::Status CopyIn(uint8_t* device, const uint8_t* host, int64_t bytes) = 0;
+  // `host` is complete on return.
+  virtual absl::Status CopyOut(uint8_t* host, const uint8_t* device, int64_t bytes) = 0;
+  virtual absl::Status Copy(uint8_t* to, const uint8_t* from, int64_t bytes) = 0;
+  virtual absl::Status Zero(uint8_t* device, int64_t bytes) = 0;
+  // Waits for everything queued, and reports what failed.
+  virtual absl::Status Synchronize() = 0;
+
+  // Long kernels poll the flag and may stop early, with CANCELLED. Null watches nothing.
+  void Watch(const std::atomic<bool>* cancelled) { cancelled_ = cancelled; }
+  bool cancelled() const { return cancelled_ != nullptr && cancelled_->load(); }
+
+ private:
+  const std::atomic<bool>* cancelled_ = nullptr;
+};
+
+template <typename Args>
+struct Kernel {
+  using Run = std::function<absl::Status(Stream&, const Args&)>;
+  using Accepts = std::function<bool(const Args&)>;
+
+  Kernel(std::string kernel_name, Run launch, Accepts condition = nullptr)
+      : name(std::move(kernel_name)), run(std::move(launch)), accepts(std::move(condition)) {}
+
+  bool Takes(const Args& args) const { return !dropped && (!accepts || accepts(args)); }
+
+  std::string name;
+  Run run;  // Queues the work on one of its own back end's streams.
+  // Null takes everything. A plan is made before buffers exist, so it must not depend on the
+  // addresses of inputs or outputs.
+  Accepts accepts;
+  std::atomic<bool> dropped = false;  // It failed the self-test.
+};
+
+struct DeviceInfo {
+  std::string backend;  // "reference", "cpu", "cuda" or "hip".
+  std::string name;
+  int64_t memory_bytes = 0;
+  bool shares_host_memory = false;  // Kernels take host pointers, so nothing needs staging.
+  std::map<Format, bool> scales_natively;  // Whether its matrix units apply the format's scales.
+};
+
+// Thread-safe once constructed. It outlives its streams and buffers.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
+  // Uninitialised, and not null even for 0 bytes. RESOURCE_EXHAUSTED if the memory is not there.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  // Bytes held, by pool name.
+  virtual std::map<std::string, int64_t> MemoryByPool() const { return {}; }
+  // True after an error that only a new process can recover from.
+  virtual bool broken() const { return false; }
+
+  // An operation's kernels, in order of preference.
+  template <typename Args>
+  std::deque<Kernel<Args>>& kernels() {
+    return std::get<std::deque<Kernel<Args>>>(kernels_);
+  }
+
+ private:
+  template <typename... Args>
+  using Lists = std::tuple<std::deque<Kernel<Args>>...>;
+  Lists<QuantizeArgs, DequantizeArgs, AmaxArgs, MeasureArgs, MergeArgs, GemmArgs> kernels_;
+};
+
+}  // namespace blockscale

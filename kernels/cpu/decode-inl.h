@@ -1,0 +1,159 @@
+// Dequantizes a segment of one line into a buffer, for Dequantize and for Gemm's panels.
+#if defined(BLOCKSCALE_CPU_DECODE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef BLOCKSCALE_CPU_DECODE_INL_H_
+#undef BLOCKSCALE_CPU_DECODE_INL_H_
+#else
+#define BLOCKSCALE_CPU_DECODE_INL_H_
+#endif
+
+#include <bit>
+
+#include "kernels/cpu/scales-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace blockscale::cpu::HWY_NAMESPACE {
+
+// REQUIRES: the plane is not untransposed and has no Hadamard transform.
+template <DType kDType>
+class LineDecoder {
+ public:
+  static constexpr int64_t kLongest = 2048;
+
+  LineDecoder(const Recipe& recipe, const Plane& plane)
+      : recipe_(recipe),
+        plane_(plane),
+        spec_(SpecOf(recipe.element)),
+        block_shift_(std::countr_zero<unsigned>(BlockLength(recipe.block))) {
+    for (uint32_t code = 0; code < 8; ++code) small_values_[code] = ToBf16(Decode(spec_, code));
+  }
+
+  // `first` begins a block. `output` has room for `count` rounded up to 32 elements.
+  void operator()(int64_t line, int64_t first, int64_t count, uint8_t* HWY_RESTRICT output) {
+    [[maybe_unused]] const bool finite = LoadFactors(line, first, count);
+#if BS_CPU_HAS_VECTORS
+    const uint8_t* codes = plane_.data + line * plane_.pitch + first / CodesPerByte(recipe_.element);
+    if (finite && (recipe_.element == Element::kE2M1 ? DecodePacks<true>(codes, count, output)
+                                                     : DecodePacks<false>(codes, count, output))) {
+      return;
+    }
+#endif
+    for (int64_t i = 0; i < count; ++i) {
+      const float element = Decode(spec_, CodeAt(recipe_.element, plane_, line, first + i));
+      StoreValue(kDType, output, i, element * factors_[i >> block_shift_]);
+    }
+  }
+
+ private:
+  static constexpr int64_t kMostBlocks = kLongest / 16;
+
+  // Returns whether all are finite.
+  bool LoadFactors(int64_t line, int64_t first, int64_t count) {
+    const ScaleMap& map = plane_.map;
+    const int64_t blocks = CeilDiv(count, int64_t{1} << block_shift_);
+    const int64_t size = SizeOf(map.type);
+    const uint8_t* scales = plane_.scales + OffsetOf(map.row, line >> map.line_shift) * size;
+    uint8_t bytes[kMostBlocks];
+    const auto gather = [&](auto* into) HWY_ATTR {
+      ForEachScaleRun(map.column, first >> block_shift_, blocks,
+                      [&](int64_t i, int64_t offset, int64_t n) HWY_ATTR {
+                        memcpy(into + i, scales + offset * sizeof *into, n * sizeof *into);
+                      });
+    };
+    if (map.type == ScaleType::kFp32) {
+      gather(factors_);
+    } else if (gather(bytes); map.type == ScaleType::kE8M0) {
+      for (int64_t i = 0; i < blocks; ++i) factors_[i] = DecodeE8M0(bytes[i]);
+    } else {
+      const Recipe recipe = recipe_;
+      const float global = GlobalScaleAt(recipe, plane_, line);
+      for (int64_t i = 0; i < blocks; ++i) {
+        factors_[i] = DequantizeFactor(recipe, DecodeScale(Format::kNvfp4, bytes[i]), global);
+      }
+    }
+    factors_[blocks] = 0;  // A pack may reach one block past the end.
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < blocks; ++i) largest = Larger(largest, MagnitudeBits(factors_[i]));
+    return largest < kInfinityBits;
+  }
+
+#if BS_CPU_HAS_VECTORS
+  template <bool kFp4>
+  static HWY_INLINE Shorts LoadCodes(const uint8_t* source) {
+    if constexpr (kFp4) {
+      const Words pairs = hn::PromoteTo(kI32, hn::LoadU(kPackNibbles, source));
+      return AsShorts(hn::And(hn::Or(pairs, hn::ShiftLeft<12>(pairs)), SetWords(0x000F000F)));
+    } else {
+      return hn::PromoteTo(kI16, hn::LoadU(kPackBytes, source));
+    }
+  }
+
+  static HWY_INLINE Floats RoundForBf16(Floats values) {
+    const Words odd = hn::And(hn::ShiftRight<16>(AsWords(values)), SetWords(1));
+    return AsFloats(hn::Add(hn::Add(AsWords(values), SetWords(0x7FFF)), odd));
+  }
+
+  // REQUIRES: no NaN.
+  static HWY_INLINE void StoreValues(FloatPack values, uint8_t* HWY_RESTRICT output) {
+    if constexpr (kDType == DType::kBf16) {
+      const Shorts bits = HighHalves({RoundForBf16(values.even), RoundForBf16(values.odd)});
+      hn::StoreU(hn::BitCast(kU8, bits), kU8, output);
+    } else if constexpr (kDType == DType::kFp32) {
+      hn::StoreInterleaved2(values.even, values.odd, kF32, reinterpret_cast<float*>(output));
+    } else {
+      // Highway's own narrowing truncates on targets without F16C.
+      HWY_ALIGN float floats[kPack];
+      hn::StoreInterleaved2(values.even, values.odd, kF32, floats);
+      for (int64_t i = 0; i < kPack; ++i) StoreValue(kDType, output, i, floats[i]);
+    }
+  }
+
+  // Every element is exact in bf16, so codes widen in 16-bit lanes: the first eight magnitudes by
+  // table, the rest by a shift. Returns false if it met a code for NaN or Inf.
+  template <bool kFp4>
+  bool DecodePacks(const uint8_t* source, int64_t count, uint8_t* HWY_RESTRICT output) const {
+    constexpr int64_t kBytes = kFp4 ? kPack / 2 : kPack;
+    constexpr int64_t kPrefetchDistance = 2048;
+    const PaddedChunks<kBytes> packs(source, CeilDiv(count, kFp4 ? 2 : 1));
+    const Shorts table = AsShorts(hn::LoadDup128(kU16, small_values_));
+    const Shorts mantissa_weight = SetShorts(1 << (7 - spec_.mantissa_bits));
+    const Shorts rebias = SetShorts((127 - spec_.bias) << 7);
+    const Shorts nan_code = SetShorts(spec_.nan_code);
+    const int block_shift = block_shift_;
+    Shorts largest = hn::Zero(kI16);
+    for (int64_t i = 0; i < CeilDiv(count, kPack); ++i) {
+      Prefetch<kBytes>(source, i * kBytes + kPrefetchDistance);
+      const Shorts codes = LoadCodes<kFp4>(packs[i]);
+      const Shorts magnitudes = hn::And(codes, SetShorts(kFp4 ? 0x7 : 0x7F));
+      Shorts bits = hn::TableLookupBytes(table, ByteIndices(hn::And(codes, SetShorts(0x7))));
+      if constexpr (!kFp4) {
+        bits = hn::IfThenElse(hn::Gt(magnitudes, SetShorts(7)),
+                              hn::Add(hn::Mul(magnitudes, mantissa_weight), rebias), bits);
+        largest = hn::Max(largest, hn::IfThenElse(hn::Eq(codes, nan_code), codes, magnitudes));
+      }
+      const Shorts signs = hn::ShiftLeft<kFp4 ? 12 : 8>(hn::Xor(codes, magnitudes));
+      const FloatPack elements = WidenBf16(hn::Or(bits, signs));
+      const Floats factor = FactorsOfPack(factors_, i, block_shift);
+      StoreValues({hn::Mul(elements.even, factor), hn::Mul(elements.odd, factor)},
+                  output + i * kPack * SizeOf(kDType));
+    }
+    return hn::AllFalse(kI16, hn::Gt(largest, SetShorts(spec_.max_code)));
+  }
+
+  // For looking up 16-bit entries with TableLookupBytes.
+  static HWY_INLINE Shorts ByteIndices(Shorts entries) {
+    return hn::Add(hn::Mul(entries, SetShorts(0x0202)), SetShorts(0x0100));
+  }
+#endif
+
+  const Recipe& recipe_;
+  const Plane& plane_;
+  const ElementSpec spec_;
+  const int block_shift_;
+  alignas(16) uint16_t small_values_[8];
+  HWY_ALIGN float factors_[kMostBlocks + 1];
+};
+
+}  // namespace blockscale::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

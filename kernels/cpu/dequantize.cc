@@ -1,0 +1,68 @@
+// The CPU dequantize kernel.
+#include "kernels/cpu/targets.h"
+#include "kernels/cpu/tiles.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/dequantize.cc"
+#include "hwy/foreach_target.h"  // Compiles the rest of this file once for each target.
+
+#include "kernels/cpu/decode-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace blockscale::cpu::HWY_NAMESPACE {
+namespace {
+
+template <DType kDType>
+void DequantizeRows(const DequantizeArgs& args, const Tile& tile) {
+  constexpr int64_t kSize = SizeOf(kDType);
+  const MatrixView& output = args.output;
+  const bool bypass_cache = BypassesCache(output.rows * output.columns * kSize);
+  LineDecoder<kDType> decode(args.recipe, args.plane);
+  HWY_ALIGN uint8_t values[decode.kLongest * kSize];
+  for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+    for (int64_t done = 0; done < tile.columns; done += decode.kLongest) {
+      const int64_t first = tile.column + done;
+      const int64_t count = Smaller(decode.kLongest, tile.columns - done);
+      decode(row, first, count, values);
+      WriteOut(output.data + (row * output.row_stride + first) * kSize, values, count * kSize,
+               bypass_cache);
+    }
+  }
+}
+
+// A run at a time, across lines, so that the 16 output rows fill from left to right.
+void DequantizeColumns(const DequantizeArgs& args, const Tile& tile) {
+  for (int64_t first = tile.row; first < tile.row + tile.rows; first += kRunLength) {
+    for (int64_t line = tile.column; line < tile.column + tile.columns; ++line) {
+      DequantizeRun(args.recipe, args.plane, line, first, args.output);
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status Dequantize(Stream& stream, const DequantizeArgs& args) {
+  const Extent matrix{args.output.rows, args.output.columns};
+  const bool rowwise = args.plane.direction == Direction::kRowwise;
+  const auto dequantize_tile = [&](const Tile& tile, const Tile&) HWY_ATTR {
+    if (!rowwise) return DequantizeColumns(args, tile);
+    WithDType(args.output.dtype, [&](auto dtype) HWY_ATTR { DequantizeRows<dtype>(args, tile); });
+  };
+  return ForEachTile(stream, matrix, rowwise ? StreamingTile(matrix) : Extent{128, 256},
+                     TileOrder::kAcrossFirst, dequantize_tile);
+}
+
+}  // namespace blockscale::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace blockscale::cpu {
+
+HWY_EXPORT(Dequantize);
+
+void AddDequantizeKernels(Backend& backend) {
+  AddForEachTarget<DequantizeArgs>(backend, HWY_DISPATCH_TABLE(Dequantize));
+}
+
+}  // namespace blockscale::cpu
+#endif

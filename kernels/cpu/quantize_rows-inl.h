@@ -1,0 +1,176 @@
+// The vector path for rowwise output. A segment of a row is scanned for maxima, scaled and encoded
+// while it sits in L1, and the next one is prefetched meanwhile.
+#if defined(BLOCKSCALE_CPU_QUANTIZE_ROWS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef BLOCKSCALE_CPU_QUANTIZE_ROWS_INL_H_
+#undef BLOCKSCALE_CPU_QUANTIZE_ROWS_INL_H_
+#else
+#define BLOCKSCALE_CPU_QUANTIZE_ROWS_INL_H_
+#endif
+
+#include <bit>
+
+#include "kernels/cpu/encode-inl.h"
+#include "kernels/cpu/scales-inl.h"
+#include "kernels/cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace blockscale::cpu::HWY_NAMESPACE {
+#if BS_CPU_HAS_VECTORS
+
+inline constexpr int64_t kSegment = 4096;
+inline constexpr int64_t kSegmentBlocks = kSegment / 16;
+
+// The maxima of a segment's blocks, a vector of blocks at a time, by a tree of pairwise folds.
+template <DType kDType, int kLength>
+class BlockMaxima {
+ public:
+  // Writes whole vectors. A block with NaN gets NaN.
+  static void Find(const uint8_t* source, int64_t count, float* HWY_RESTRICT amax) {
+    const int64_t bytes = count * SizeOf(kDType);
+    const PaddedChunks<kLeafBytes> leaves(source, bytes);
+    const int64_t leaf_count = CeilDiv(bytes, kLeafBytes);
+    for (int64_t leaf = 0; leaf < leaf_count; leaf += kLeavesPerTree, amax += kFloatLanes) {
+      const Words maxima = (leaf + kLeavesPerTree) * kLeafBytes <= bytes
+                               ? Tree<kLeavesPerTree>([&](int64_t i) HWY_ATTR {
+                                   return Leaf(source + (leaf + i) * kLeafBytes);
+                                 })
+                               : Tree<kLeavesPerTree>([&](int64_t i) HWY_ATTR {
+                                   return leaf + i < leaf_count ? Leaf(leaves[leaf + i]) : hn::Zero(kI32);
+                                 });
+      HWY_ALIGN int32_t bits[kFloatLanes];
+      hn::Store(Bits::Fold(maxima), kI32, bits);
+      for (int64_t i = 0; i < kFloatLanes; ++i) amax[i] = Bits::ToFloat(bits[i]);
+    }
+  }
+
+ private:
+  using Bits = MagnitudeBitsOf<kDType>;
+  // A leaf is a block or a vector, whichever is larger.
+  static constexpr int64_t kLeafBytes = Larger(kLength * SizeOf(kDType), kVectorBytes);
+  static constexpr int64_t kLeavesPerTree = kFloatLanes * kLength * SizeOf(kDType) / kLeafBytes;
+
+  static HWY_INLINE Words Leaf(const uint8_t* source) {
+    Words maxima = Bits::Load(source);
+    BS_UNROLL
+    for (int64_t i = kVectorBytes; i < kLeafBytes; i += kVectorBytes) {
+      maxima = Bits::Max(maxima, Bits::Load(source + i));
+    }
+    return maxima;
+  }
+
+  template <int64_t kLeaves, int64_t kFirst = 0, typename LeafAt>
+  static HWY_INLINE Words Tree(const LeafAt& leaf_at) {
+    if constexpr (kLeaves == 1) {
+      return leaf_at(kFirst);
+    } else {
+      const Words low = Tree<kLeaves / 2, kFirst>(leaf_at);
+      const Words high = Tree<kLeaves / 2, kFirst + kLeaves / 2>(leaf_at);
+      return Bits::Max(hn::ConcatEven(kI32, high, low), hn::ConcatOdd(kI32, high, low));
+    }
+  }
+};
+
+template <DType kDType>
+void FindBlockMaxima(int length, const uint8_t* source, int64_t count, float* amax) {
+  if (length == 16) return BlockMaxima<kDType, 16>::Find(source, count, amax);
+  if (length == 32) return BlockMaxima<kDType, 32>::Find(source, count, amax);
+  BlockMaxima<kDType, 128>::Find(source, count, amax);
+}
+
+// Writes whole packs, and prefetches as many bytes of `upcoming` as it reads of `source`.
+template <DType kDType, Encoding kEncoding>
+void EncodeSegment(const Recipe& recipe, const uint8_t* source, int64_t count,
+                   const float* HWY_RESTRICT factors, const uint8_t* upcoming,
+                   uint8_t* HWY_RESTRICT codes) {
+  constexpr int64_t kBytes = kPack * SizeOf(kDType);
+  const PackEncoder<kEncoding> encoder(SpecOf(recipe.element));
+  const int block_shift = std::countr_zero<unsigned>(BlockLength(recipe.block));
+  const PaddedChunks<kBytes> packs(source, count * SizeOf(kDType));
+  for (int64_t i = 0; i < CeilDiv(count, kPack); ++i) {
+    Prefetch<kBytes>(upcoming, i * kBytes);
+    const Floats factor = FactorsOfPack(factors, i, block_shift);
+    StorePack<encoder.kFp4>(encoder.Codes(LoadPack<kDType>(packs[i]), {factor, factor}), codes, i);
+  }
+}
+
+template <DType kDType>
+class RowQuantizer {
+ public:
+  explicit RowQuantizer(const QuantizeArgs& args)
+      : recipe_(args.recipe),
+        input_(args.input),
+        plane_(args.rowwise.plane),
+        length_(BlockLength(recipe_.block)),
+        lines_(BlockLines(recipe_.block)),
+        bypass_cache_(BypassesCache(plane_.lines * plane_.pitch)),
+        context_(MakeScaleContext(recipe_, kDType, GlobalScaleAt(recipe_, plane_, 0))) {}
+
+  // Returns false, with the tile unfinished, if it needs QuantizePanels.
+  bool Quantize(const Tile& tile, const Tile& next) {
+    for (int64_t row = 0; row < tile.rows; row += lines_) {
+      if (recipe_.global_scale == GlobalScale::kRow) {
+        context_ = MakeScaleContext(recipe_, kDType, plane_.global_scale[tile.row + row]);
+      }
+      for (int64_t column = 0; column < tile.columns; column += kSegment) {
+        const Tile segment{tile.row + row, tile.column + column, Smaller(lines_, tile.rows - row),
+                           Smaller(kSegment, tile.columns - column)};
+        const uint8_t* upcoming = At(next.row, next.column);
+        if (row + lines_ < tile.rows) upcoming = At(segment.row + lines_, tile.column);
+        if (column + kSegment < tile.columns) upcoming = At(segment.row, segment.column + kSegment);
+        if (!QuantizeSegment(segment, upcoming)) return false;
+      }
+    }
+    return true;
+  }
+
+ private:
+  const uint8_t* At(int64_t row, int64_t column) const {
+    return input_.data + (row * input_.row_stride + column) * SizeOf(kDType);
+  }
+
+  // `segment` is one block high.
+  bool QuantizeSegment(const Tile& segment, const uint8_t* upcoming) {
+    const int64_t blocks = CeilDiv(segment.columns, length_);
+    FindBlockMaxima<kDType>(length_, At(segment.row, segment.column), segment.columns, amax_);
+    for (int64_t row = segment.row + 1; row < segment.row + segment.rows; ++row) {
+      FindBlockMaxima<kDType>(length_, At(row, segment.column), segment.columns, factors_);
+      for (int64_t i = 0; i < blocks; ++i) {
+        amax_[i] = FloatOf(Larger(BitsOf(amax_[i]), BitsOf(factors_[i])));
+      }
+    }
+    // Whole vectors of blocks: those past the end have a maximum of zero.
+    if (!ScaleBlocks(recipe_.scale_rule, context_, amax_, RoundUp(blocks, kFloatLanes), stored_, factors_)) {
+      return false;
+    }
+    const int64_t per_byte = CodesPerByte(recipe_.element);
+    for (int64_t i = 0; i < segment.rows; ++i) {
+      const int64_t row = segment.row + i;
+      StoreLineScales(plane_, row, segment.column / length_, blocks, stored_);
+      WithEncoding(recipe_, [&](auto encoding) HWY_ATTR {
+        EncodeSegment<kDType, encoding>(recipe_, At(row, segment.column), segment.columns, factors_,
+                                        Ahead(upcoming, i * input_.row_stride * SizeOf(kDType)), codes_);
+      });
+      WriteOut(plane_.data + row * plane_.pitch + segment.column / per_byte, codes_,
+               CeilDiv(segment.columns, per_byte), bypass_cache_);
+    }
+    return true;
+  }
+
+  const Recipe& recipe_;
+  const MatrixView& input_;
+  const Plane& plane_;
+  const int length_;
+  const int64_t lines_;
+  const bool bypass_cache_;
+  ScaleContext context_;
+  HWY_ALIGN float amax_[kSegmentBlocks];
+  HWY_ALIGN float factors_[kSegmentBlocks];
+  HWY_ALIGN uint32_t stored_[kSegmentBlocks];
+  HWY_ALIGN uint8_t codes_[kSegment];
+};
+
+#endif  // BS_CPU_HAS_VECTORS
+}  // namespace blockscale::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

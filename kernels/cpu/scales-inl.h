@@ -1,0 +1,111 @@
+// Scale rules and layouts over arrays of blocks. The loops are plain, and the compiler vectorises
+// them for each target.
+#if defined(BLOCKSCALE_CPU_SCALES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef BLOCKSCALE_CPU_SCALES_INL_H_
+#undef BLOCKSCALE_CPU_SCALES_INL_H_
+#else
+#define BLOCKSCALE_CPU_SCALES_INL_H_
+#endif
+
+#include "kernels/arguments.h"
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace blockscale::cpu::HWY_NAMESPACE {
+
+// Scales `count` blocks, block i under context_of(i). Returns whether every maximum is finite and
+// every factor finite and nonzero, so that a bare product or quotient is exact and never NaN.
+template <typename ContextOf>
+bool ScaleBlocks(ScaleRule rule, const ContextOf& context_of, const float* HWY_RESTRICT amax,
+                 int64_t count, uint32_t* HWY_RESTRICT stored, float* HWY_RESTRICT factors) {
+  return WithScaleRule(rule, [=](auto fixed) HWY_ATTR {
+    uint32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < count; ++i) {
+      const BlockScale scale = ScaleOf<decltype(fixed)::value>(context_of(i), amax[i]);
+      stored[i] = scale.stored;
+      factors[i] = scale.factor;
+      const uint32_t checked = Larger(BitsOf(amax[i]), BitsOf(scale.factor));
+      largest = Larger(largest, BitsOf(scale.factor) == 0 ? kNanBits : checked);
+    }
+    return largest < kInfinityBits;
+  });
+}
+
+inline bool ScaleBlocks(ScaleRule rule, const ScaleContext& context, const float* amax,
+                        int64_t count, uint32_t* stored, float* factors) {
+  return ScaleBlocks(rule, [context](int64_t) HWY_ATTR { return context; }, amax, count, stored, factors);
+}
+
+// Calls visit(i, offset, n) to cover indices [first, first + count) of an axis with runs of n
+// scales that lie side by side.
+template <typename Visitor>
+HWY_INLINE void ForEachScaleRun(AxisMap axis, int64_t first, int64_t count, const Visitor& visit) {
+  const int tile_bits = axis.low_bits + axis.middle_bits;
+  int64_t i = 0;
+  if (tile_bits == 0 && axis.high_stride == 1) {
+    visit(0, first, count);
+    return;
+  }
+  if (tile_bits == 2 && axis.low_stride == 1 && first % 4 == 0) {
+    for (; i + 4 <= count; i += 4) visit(i, (first + i) / 4 * axis.high_stride, 4);
+  }
+  for (; i < count; ++i) visit(i, OffsetOf(axis, first + i), 1);
+}
+
+// Stores `count` scales at consecutive indices of `axis`, from offset `base` of the other axis.
+inline void StoreScales(const Plane& plane, const AxisMap& axis, int64_t base, int64_t first,
+                        int64_t count, const uint32_t* HWY_RESTRICT stored) {
+  uint8_t* HWY_RESTRICT const scales = plane.scales + base * SizeOf(plane.map.type);
+  if (plane.map.type == ScaleType::kFp32) {
+    ForEachScaleRun(axis, first, count, [&](int64_t i, int64_t offset, int64_t n) HWY_ATTR {
+      memcpy(scales + 4 * offset, stored + i, 4 * n);
+    });
+    return;
+  }
+  constexpr int64_t kBatch = 256;
+  const int shift = plane.map.exponent_only ? 23 : 0;
+  for (int64_t done = 0; done < count; done += kBatch) {
+    const int64_t batch = Smaller(kBatch, count - done);
+    uint8_t bytes[kBatch];
+    for (int64_t i = 0; i < batch; ++i) bytes[i] = static_cast<uint8_t>(stored[done + i] >> shift);
+    ForEachScaleRun(axis, first + done, batch, [&](int64_t i, int64_t offset, int64_t n) HWY_ATTR {
+      memcpy(scales + offset, bytes + i, n);
+    });
+  }
+}
+
+// The scales of consecutive blocks of one line.
+inline void StoreLineScales(const Plane& plane, int64_t line, int64_t first_block, int64_t count,
+                            const uint32_t* stored) {
+  if (!OwnsScaleRow(plane.map, line)) return;
+  const int64_t base = OffsetOf(plane.map.row, line >> plane.map.line_shift);
+  StoreScales(plane, plane.map.column, base, first_block, count, stored);
+}
+
+// The scales of one block of consecutive lines, the first of which begins a block.
+inline void StoreAcrossLines(const Plane& plane, int64_t first_line, int64_t block, int64_t count,
+                             const uint32_t* stored) {
+  if (plane.map.line_shift == 0) {
+    StoreScales(plane, plane.map.row, OffsetOf(plane.map.column, block), first_line, count, stored);
+    return;
+  }
+  for (int64_t i = 0; i < count; i += int64_t{1} << plane.map.line_shift) {
+    StoreScale(plane.map, plane.scales, ScaleIndex(plane.map, first_line + i, block), stored[i]);
+  }
+}
+
+// Gives each group of `group` maxima their largest.
+inline void PoolMaxima(float* amax, int64_t count, int64_t group) {
+  for (int64_t first = 0; group > 1 && first < count; first += group) {
+    const int64_t size = Smaller(group, count - first);
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < size; ++i) largest = Larger(largest, BitsOf(amax[first + i]));
+    std::fill_n(amax + first, size, FloatOf(largest));
+  }
+}
+
+}  // namespace blockscale::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,42 @@
+#include "kernels/cpu/tiles.h"
+
+#include <tbb/parallel_for.h>
+
+#include "hwy/cache_control.h"
+
+namespace blockscale::cpu {
+
+absl::Status ForEachTile(const Stream& stream, Extent matrix, Extent tile, TileOrder order,
+                         absl::FunctionRef<void(const Tile&, const Tile&)> visit) {
+  const int64_t down = CeilDiv(matrix.rows, tile.rows);
+  const int64_t across = CeilDiv(matrix.columns, tile.columns);
+  const int64_t count = down * across;
+  const auto tile_at = [&](int64_t index) {
+    const bool down_first = order == TileOrder::kDownFirst;
+    const int64_t row = (down_first ? index % down : index / across) * tile.rows;
+    const int64_t column = (down_first ? index / down : index % across) * tile.columns;
+    return Tile{row, column, Smaller(tile.rows, matrix.rows - row),
+                Smaller(tile.columns, matrix.columns - column)};
+  };
+  const auto visit_range = [&](const tbb::blocked_range<int64_t>& range) {
+    for (int64_t i = range.begin(); i < range.end() && !stream.cancelled(); ++i) {
+      visit(tile_at(i), tile_at(Smaller(i + 1, count - 1)));
+    }
+    hwy::FlushStream();
+  };
+  // Waking the pool costs more than a small tensor does.
+  if (count == 1) {
+    visit_range({0, count});
+  } else {
+    tbb::parallel_for(tbb::blocked_range<int64_t>(0, count), visit_range);
+  }
+  return stream.cancelled() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
+}
+
+Extent StreamingTile(Extent matrix) {
+  constexpr int64_t kElements = int64_t{1} << 17;
+  const int64_t columns = Smaller(RoundUp(matrix.columns, 128), kElements);
+  return {kElements / columns, columns};
+}
+
+}  // namespace blockscale::cpu

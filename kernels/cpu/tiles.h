@@ -1,0 +1,32 @@
+// Spreads the tiles of a matrix over threads.
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "kernels/backend.h"
+
+namespace blockscale::cpu {
+
+struct Tile {
+  int64_t row = 0;
+  int64_t column = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+enum class TileOrder : uint8_t { kAcrossFirst, kDownFirst };
+
+// Calls visit(tile, next) for each tile, where `next` is the one that this thread is likely to take
+// after it. Stops early with CANCELLED.
+absl::Status ForEachTile(const Stream& stream, Extent matrix, Extent tile, TileOrder order,
+                         absl::FunctionRef<void(const Tile&, const Tile&)> visit);
+
+// Whole rows where they fit, in tiles large enough to be worth a task.
+Extent StreamingTile(Extent matrix);
+
+// Whether an output this large is better written past the caches than through them.
+constexpr bool BypassesCache(int64_t output_bytes) { return output_bytes >= (int64_t{8} << 20); }
+
+// Sets a kernel's non_finite flag; threads may race to do so.
+inline void Raise(uint32_t& flag) { std::atomic_ref(flag).store(1, std::memory_order_relaxed); }
+
+}  // namespace blockscale::cpu

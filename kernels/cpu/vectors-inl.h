@@ -1,0 +1,203 @@
+// Vector types, and moving elements in and out of them. A "pack" is as many elements as a vector
+// has 16-bit lanes; as floats it is two vectors, the even elements and the odd ones, which for bf16
+// takes no shuffle.
+#if defined(BLOCKSCALE_CPU_VECTORS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef BLOCKSCALE_CPU_VECTORS_INL_H_
+#undef BLOCKSCALE_CPU_VECTORS_INL_H_
+#else
+#define BLOCKSCALE_CPU_VECTORS_INL_H_
+#endif
+
+#include <algorithm>
+
+#include "hwy/cache_control.h"
+#include "hwy/highway.h"
+#include "kernels/format/dtype.h"
+
+// Highway's one-lane target runs the plain loops alone.
+#undef BS_CPU_HAS_VECTORS
+#define BS_CPU_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+
+HWY_BEFORE_NAMESPACE();
+namespace blockscale::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<float> kF32;
+using Floats = hn::Vec<decltype(kF32)>;
+inline constexpr int64_t kFloatLanes = hn::MaxLanes(kF32);
+
+template <typename Visitor>
+HWY_INLINE auto WithDType(DType dtype, const Visitor& visit) {
+  if (dtype == DType::kBf16) return visit(std::integral_constant<DType, DType::kBf16>{});
+  if (dtype == DType::kFp16) return visit(std::integral_constant<DType, DType::kFp16>{});
+  return visit(std::integral_constant<DType, DType::kFp32>{});
+}
+
+#if BS_CPU_HAS_VECTORS
+
+inline constexpr hn::ScalableTag<uint8_t> kU8;
+inline constexpr hn::ScalableTag<int16_t> kI16;
+inline constexpr hn::ScalableTag<uint16_t> kU16;
+inline constexpr hn::ScalableTag<int32_t> kI32;
+inline constexpr hn::ScalableTag<uint32_t> kU32;
+inline constexpr hn::Rebind<uint8_t, decltype(kI16)> kPackBytes;    // A byte for each element.
+inline constexpr hn::Rebind<uint8_t, decltype(kI32)> kPackNibbles;  // A byte for each pair.
+using Octets = hn::Vec<decltype(kU8)>;
+using Shorts = hn::Vec<decltype(kI16)>;
+using Words = hn::Vec<decltype(kI32)>;
+
+inline constexpr int64_t kPack = 2 * kFloatLanes;
+inline constexpr int64_t kVectorBytes = 4 * kFloatLanes;
+inline constexpr int64_t kCacheLine = 64;
+
+template <typename V>
+HWY_INLINE Shorts AsShorts(V v) {
+  return hn::BitCast(kI16, v);
+}
+template <typename V>
+HWY_INLINE Words AsWords(V v) {
+  return hn::BitCast(kI32, v);
+}
+template <typename V>
+HWY_INLINE Floats AsFloats(V v) {
+  return hn::BitCast(kF32, v);
+}
+HWY_INLINE Shorts SetShorts(uint32_t bits) { return hn::Set(kI16, static_cast<int16_t>(bits)); }
+HWY_INLINE Words SetWords(uint32_t bits) { return hn::Set(kI32, static_cast<int32_t>(bits)); }
+
+struct FloatPack {
+  Floats even;
+  Floats odd;
+};
+
+HWY_INLINE FloatPack Deinterleave(Floats first, Floats second) {
+  return {hn::ConcatEven(kF32, second, first), hn::ConcatOdd(kF32, second, first)};
+}
+
+HWY_INLINE FloatPack WidenBf16(Shorts bits) {
+  return {AsFloats(hn::ShiftLeft<16>(AsWords(bits))),
+          AsFloats(hn::And(AsWords(bits), SetWords(0xFFFF0000)))};
+}
+
+// The upper 16 bits of each float, in element order.
+HWY_INLINE Shorts HighHalves(FloatPack pack) {
+  return hn::OddEven(AsShorts(pack.odd), AsShorts(hn::ShiftRight<16>(AsWords(pack.even))));
+}
+
+HWY_INLINE Shorts LowHalves(FloatPack pack) {
+  return hn::OddEven(AsShorts(hn::ShiftLeft<16>(AsWords(pack.odd))), AsShorts(pack.even));
+}
+
+struct InputPack {
+  FloatPack magnitudes;
+  Shorts signs;  // In bit 15; the other bits are arbitrary.
+};
+
+template <DType kDType>
+HWY_INLINE InputPack LoadPack(const uint8_t* source) {
+  const Octets first = hn::LoadU(kU8, source);
+  if constexpr (kDType == DType::kBf16) {
+    return {{AsFloats(hn::ShiftLeft<16>(AsWords(hn::And(AsShorts(first), SetShorts(0x7FFF))))),
+             AsFloats(hn::And(AsWords(first), SetWords(0x7FFF0000)))},
+            AsShorts(first)};
+  } else if constexpr (kDType == DType::kFp16) {
+    const hn::Half<decltype(kI16)> half;
+    const hn::Rebind<hwy::float16_t, decltype(kF32)> fp16;
+    const Shorts bits = hn::And(AsShorts(first), SetShorts(0x7FFF));
+    return {Deinterleave(hn::PromoteTo(kF32, hn::BitCast(fp16, hn::LowerHalf(half, bits))),
+                         hn::PromoteTo(kF32, hn::BitCast(fp16, hn::UpperHalf(half, bits)))),
+            AsShorts(first)};
+  } else {
+    const FloatPack values =
+        Deinterleave(AsFloats(first), AsFloats(hn::LoadU(kU8, source + kVectorBytes)));
+    return {{hn::Abs(values.even), hn::Abs(values.odd)}, HighHalves(values)};
+  }
+}
+
+// Magnitudes order as their bits do, with NaN on top, so an integer maximum misses nothing.
+template <DType kDType>
+struct MagnitudeBitsOf {
+  static constexpr bool kWide = kDType == DType::kFp32;
+  static constexpr int64_t kPerVector = kWide ? kFloatLanes : kPack;
+
+  static HWY_INLINE Words Load(const uint8_t* source) {
+    return hn::And(AsWords(hn::LoadU(kU8, source)), SetWords(kWide ? 0x7FFFFFFF : 0x7FFF7FFF));
+  }
+  static HWY_INLINE Words Max(Words a, Words b) {
+    return kWide ? hn::Max(a, b) : AsWords(hn::Max(AsShorts(a), AsShorts(b)));
+  }
+  // Leaves the larger of a 32-bit lane's elements in its low bits.
+  static HWY_INLINE Words Fold(Words bits) {
+    return kWide ? bits : hn::Max(hn::ShiftRight<16>(bits), hn::And(bits, SetWords(0xFFFF)));
+  }
+  static HWY_INLINE float ToFloat(uint32_t bits) {
+    if constexpr (kWide) return FloatOf(bits);
+    return kDType == DType::kBf16 ? FromBf16(bits) : FromFp16(bits);
+  }
+};
+
+// Lets a loop read whole chunks of kBytes from an array that ends anywhere: the last, partial
+// chunk comes from a zero-padded copy.
+template <int64_t kBytes>
+class PaddedChunks {
+ public:
+  HWY_INLINE PaddedChunks(const uint8_t* data, int64_t bytes) : data_(data), whole_(bytes / kBytes) {
+    if (bytes % kBytes == 0) return;
+    std::fill_n(tail_, kBytes, 0);
+    std::copy_n(data + whole_ * kBytes, bytes % kBytes, tail_);
+  }
+  HWY_INLINE const uint8_t* operator[](int64_t index) const {
+    return index < whole_ ? data_ + index * kBytes : tail_;
+  }
+
+ private:
+  const uint8_t* data_;
+  int64_t whole_;
+  HWY_ALIGN uint8_t tail_[kBytes];
+};
+
+// An address for Prefetch alone: it may lie past the end of the array.
+HWY_INLINE const uint8_t* Ahead(const uint8_t* address, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave an array.
+  return reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(address) + bytes);
+}
+
+template <int64_t kBytes>
+HWY_INLINE void Prefetch(const uint8_t* address, int64_t offset) {
+  for (int64_t i = 0; i < kBytes; i += kCacheLine) __builtin_prefetch(Ahead(address, offset + i), 0, 2);
+}
+
+// Copies finished bytes to the output. Bypassing the cache saves reading each line first.
+HWY_INLINE void WriteOut(uint8_t* to, const uint8_t* from, int64_t bytes, bool bypass_cache) {
+  const auto head = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % kCacheLine);
+  if (!bypass_cache || bytes < head + kCacheLine) {
+    std::copy_n(from, bytes, to);
+    return;
+  }
+  const int64_t end = bytes - (bytes - head) % kCacheLine;
+  if (head != 0) std::copy_n(from, head, to);
+  for (int64_t i = head; i < end; i += kVectorBytes) hn::Stream(hn::LoadU(kU8, from + i), kU8, to + i);
+  if (end != bytes) std::copy_n(from + end, bytes - end, to + end);
+}
+
+// The factor of each element of pack `index`, from one factor per block of 2^block_shift.
+HWY_INLINE Floats FactorsOfPack(const float* factors, int64_t index, int block_shift) {
+  const Floats first = hn::Set(kF32, factors[(index * kPack) >> block_shift]);
+  if constexpr (kPack <= 16) return first;
+  return hn::IfThenElse(hn::FirstN(kF32, 8), first,
+                        hn::Set(kF32, factors[(index * kPack + 16) >> block_shift]));
+}
+
+#else
+
+HWY_INLINE void WriteOut(uint8_t* to, const uint8_t* from, int64_t bytes, bool /*bypass_cache*/) {
+  std::copy_n(from, bytes, to);
+}
+
+#endif  // BS_CPU_HAS_VECTORS
+
+}  // namespace blockscale::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,15 @@
+#include "kernels/format/status.h"
+
+#include "absl/strings/escaping.h"
+
+namespace blockscale {
+
+std::string Quoted(std::string_view text) {
+  constexpr size_t kLongest = 400;
+  size_t kept = std::min(text.size(), kLongest);
+  while (kept > 0 && kept < text.size() && (text[kept] & 0xC0) == 0x80) --kept;
+  return absl::StrCat("'", absl::Utf8SafeCEscape({text.data(), kept}),
+                      kept < text.size() ? "...'" : "'");
+}
+
+}  // namespace blockscale

@@ -1,0 +1,103 @@
+// Matrices as kernels see them. A view owns nothing, and points into host or device memory.
+#pragma once
+
+#include "kernels/format/hadamard.h"
+#include "kernels/format/scale_map.h"
+#include "kernels/format/scale_rule.h"
+
+namespace blockscale {
+
+struct Extent {
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  bool operator==(const Extent&) const = default;
+};
+
+struct MatrixView {
+  DType dtype = DType::kBf16;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_stride = 0;  // In elements. The gap after a row is never read or written.
+  uint8_t* data = nullptr;
+};
+
+// One direction of a quantized tensor: `lines` lines of `length` elements.
+struct Plane {
+  Direction direction = Direction::kRowwise;
+  bool untransposed = false;  // FP8 alone: element i of a line is at data[i * pitch + line].
+  int64_t lines = 0;
+  int64_t length = 0;
+  int64_t pitch = 0;  // Bytes between stored rows of data.
+  uint8_t* data = nullptr;
+  uint8_t* scales = nullptr;
+  float* global_scale = nullptr;  // One, or one per line, or none, as the recipe says.
+  ScaleMap map;
+};
+
+// The index in `matrix.data` of element `i` of a line.
+BS_INLINE int64_t ElementIndex(const MatrixView& matrix, Direction direction, int64_t line,
+                               int64_t i) {
+  return direction == Direction::kRowwise ? line * matrix.row_stride + i
+                                          : i * matrix.row_stride + line;
+}
+
+BS_INLINE float GlobalScaleAt(const Recipe& recipe, const Plane& plane, int64_t line) {
+  if (recipe.global_scale == GlobalScale::kNone) return 1;
+  return plane.global_scale[recipe.global_scale == GlobalScale::kRow ? line : 0];
+}
+
+// FP4 keeps the even element in the low nibble.
+BS_INLINE uint32_t CodeAt(Element element, const Plane& plane, int64_t line, int64_t i) {
+  if (plane.untransposed) return plane.data[i * plane.pitch + line];
+  if (element != Element::kE2M1) return plane.data[line * plane.pitch + i];
+  return (plane.data[line * plane.pitch + i / 2] >> (i % 2 * 4)) & 0xF;
+}
+
+// The DequantizeFactor of the block that holds element `i` of a line.
+BS_INLINE float FactorAt(const Recipe& recipe, const Plane& plane, int64_t line, int64_t i) {
+  const int length = BlockLength(recipe.block);
+  const int64_t block = i >> (length == 16 ? 4 : length == 32 ? 5 : 7);
+  const uint32_t stored = LoadScale(plane.map, plane.scales, ScaleIndex(plane.map, line, block));
+  return DequantizeFactor(recipe, DecodeScale(recipe.format, stored),
+                          GlobalScaleAt(recipe, plane, line));
+}
+
+// Whether the run that starts at element `first` of a line of `length` is Hadamard-transformed.
+BS_INLINE bool IsTransformed(const Recipe& recipe, Direction direction, int64_t length,
+                             int64_t first) {
+  return recipe.rht && direction == Direction::kColumnwise && first + kRunLength <= length;
+}
+
+// The 16 values that get quantized from element `first` of a line on, zero past its end.
+BS_INLINE void LoadRun(const Recipe& recipe, const MatrixView& input, Direction direction,
+                       int64_t line, int64_t first, float (&run)[kRunLength]) {
+  const int64_t length = direction == Direction::kRowwise ? input.columns : input.rows;
+  BS_UNROLL
+  for (int i = 0; i < kRunLength; ++i) {
+    const int64_t index = ElementIndex(input, direction, line, first + i);
+    run[i] = first + i < length ? LoadValue(input.dtype, input.data, index) : 0;
+  }
+  if (IsTransformed(recipe, direction, length, first)) Hadamard(run);
+}
+
+// Writes the 16 elements from `first` on to their places in the logical matrix `output`.
+BS_INLINE void DequantizeRun(const Recipe& recipe, const Plane& plane, int64_t line, int64_t first,
+                             const MatrixView& output) {
+  const ElementSpec spec = SpecOf(recipe.element);
+  const float factor = FactorAt(recipe, plane, line, first);
+  const int64_t count = plane.length - first;
+  float run[kRunLength];
+  BS_UNROLL
+  for (int i = 0; i < kRunLength; ++i) {
+    run[i] = i < count ? Decode(spec, CodeAt(recipe.element, plane, line, first + i)) * factor : 0;
+  }
+  if (IsTransformed(recipe, plane.direction, plane.length, first)) InverseHadamard(run);
+  BS_UNROLL
+  for (int i = 0; i < kRunLength; ++i) {
+    const int64_t index = ElementIndex(output, plane.direction, line, first + i);
+    if (i < count) StoreValue(output.dtype, output.data, index, run[i]);
+  }
+}
+
+}  // namespace blockscale

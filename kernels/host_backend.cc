@@ -1,0 +1,50 @@
+#include "kernels/host_backend.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace blockscale {
+namespace {
+
+class HostStream : public Stream {
+ public:
+  absl::Status CopyIn(uint8_t* device, const uint8_t* host, int64_t bytes) override {
+    return Copy(device, host, bytes);
+  }
+  absl::Status CopyOut(uint8_t* host, const uint8_t* device, int64_t bytes) override {
+    return Copy(host, device, bytes);
+  }
+  absl::Status Copy(uint8_t* to, const uint8_t* from, int64_t bytes) override {
+    std::copy_n(from, bytes, to);
+    return absl::OkStatus();
+  }
+  absl::Status Zero(uint8_t* device, int64_t bytes) override {
+    std::fill_n(device, bytes, 0);
+    return absl::OkStatus();
+  }
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+};
+
+}  // namespace
+
+HostBackend::HostBackend(std::string backend, std::string name)
+    : info_{.backend = std::move(backend),
+            .name = std::move(name),
+            .memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+            .shares_host_memory = true} {}
+
+absl::StatusOr<std::unique_ptr<Stream>> HostBackend::NewStream() {
+  return std::make_unique<HostStream>();
+}
+
+absl::StatusOr<Buffer> HostBackend::Allocate(int64_t bytes) {
+  void* memory = nullptr;
+  if (posix_memalign(&memory, 64, std::max<int64_t>(bytes, 1)) != 0) {
+    return absl::ResourceExhaustedError(absl::StrCat("no memory for ", bytes, " bytes"));
+  }
+  return Buffer(static_cast<uint8_t*>(memory), std::free);
+}
+
+}  // namespace blockscale

@@ -1,0 +1,21 @@
+// A back end whose memory is the host's and whose kernels finish before they return.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace blockscale {
+
+// Starts with no kernels; the reference and CPU back ends add theirs.
+class HostBackend : public Backend {
+ public:
+  HostBackend(std::string backend, std::string name);
+
+  const DeviceInfo& info() const override { return info_; }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override;
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override;
+
+ private:
+  DeviceInfo info_;
+};
+
+}  // namespace blockscale

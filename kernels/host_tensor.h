@@ -1,0 +1,79 @@
+// Tensors that own host memory, and whole operations on them with any back end. The self-test,
+// tests and benchmarks compare back ends through these.
+#pragma once
+
+#include <vector>
+
+#include "kernels/runner.h"
+
+namespace blockscale {
+
+using Bytes = std::vector<uint8_t>;
+
+struct HostTensor {
+  DType dtype = DType::kBf16;
+  Shape shape;
+  int64_t row_stride = 0;
+  Bytes bytes;  // Ends with the last row's last element.
+
+  // Zeros, with `gap` elements of NaN between rows.
+  static HostTensor Zeros(DType dtype, const Shape& shape, int64_t gap = 0);
+
+  float At(int64_t row, int64_t column) const {
+    return LoadValue(dtype, bytes.data(), row * row_stride + column);
+  }
+  void Set(int64_t row, int64_t column, float value) {
+    StoreValue(dtype, bytes.data(), row * row_stride + column, value);
+  }
+  // This tensor's geometry over a copy of its bytes at `data`.
+  MatrixView ViewAt(uint8_t* data) const;
+
+  bool operator==(const HostTensor&) const = default;
+};
+
+struct HostQuantized {
+  Recipe recipe;
+  Shape shape;
+  PerPart<Bytes> parts;
+  int64_t data_pitch = 0;
+
+  static HostQuantized Filled(const Recipe& recipe, const Shape& shape, uint8_t byte);
+
+  bool operator==(const HostQuantized&) const = default;
+};
+
+// Outputs start filled with a pattern, on the device too, so a byte that no kernel wrote shows.
+class HostOperations {
+ public:
+  explicit HostOperations(Backend& backend, std::string kernel_name = "")
+      : backend_(backend), kernel_name_(std::move(kernel_name)) {}
+
+  struct Given {
+    PerDirection<std::vector<float>> block_amax;
+    int64_t first_position = 0;
+    int64_t whole_columns = 0;
+  };
+
+  // These two give INVALID_ARGUMENT for a value that the recipe rejects.
+  absl::StatusOr<HostQuantized> Quantize(const HostTensor& input, const Recipe& recipe,
+                                         const Given* given = nullptr) const;
+  absl::StatusOr<std::vector<float>> Amax(const HostTensor& input, const Recipe& recipe,
+                                          Direction direction, AmaxScope scope) const;
+
+  absl::StatusOr<HostTensor> Dequantize(const HostQuantized& input, DType dtype,
+                                        Direction direction = Direction::kRowwise) const;
+  absl::StatusOr<ErrorStats> Measure(const HostTensor& input, const HostQuantized& quantized,
+                                     Direction direction) const;
+  // Moves the block scales to another layout.
+  absl::StatusOr<HostQuantized> Relayout(const HostQuantized& input, ScaleLayout layout) const;
+  absl::StatusOr<HostTensor> Gemm(const HostQuantized& a, const HostQuantized& b, DType dtype) const;
+
+ private:
+  class Call;
+  absl::Status Run(const std::function<absl::Status(Call&)>& work) const;
+
+  Backend& backend_;
+  std::string kernel_name_;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,193 @@
+#include "kernels/reference/reference_backend.h"
+
+#include <vector>
+
+#include "kernels/format/four_over_six.h"
+#include "kernels/format/rounding.h"
+#include "kernels/format/storage.h"
+#include "kernels/host_backend.h"
+
+namespace blockscale {
+namespace {
+
+// Calls visit(line, first) for each run of 16.
+template <typename Visitor>
+absl::Status ForEachRun(int64_t lines, int64_t length, const Visitor& visit) {
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int64_t first = 0; first < length; first += kRunLength) visit(line, first);
+  }
+  return absl::OkStatus();
+}
+
+// A block's values, line after line, zero where it hangs over the matrix.
+std::vector<float> LoadBlock(const QuantizeArgs& args, const Plane& plane, int64_t first_line,
+                             int64_t first) {
+  const int64_t length = BlockLength(args.recipe.block);
+  const int64_t lines = BlockLines(args.recipe.block);
+  std::vector<float> values(lines * length);
+  for (int64_t line = 0; line < Smaller(lines, plane.lines - first_line); ++line) {
+    for (int64_t i = 0; i < length; i += kRunLength) {
+      float run[kRunLength];
+      LoadRun(args.recipe, args.input, plane.direction, first_line + line, first + i, run);
+      std::copy_n(run, kRunLength, &values[line * length + i]);
+    }
+  }
+  return values;
+}
+
+float BlockError(FourOverSix metric, const ScaleContext& context, BlockScale scale,
+                 const std::vector<float>& values) {
+  std::vector<float> sums(values.size() / kRunLength);
+  for (size_t i = 0; i < values.size(); ++i) {
+    sums[i / kRunLength] += CandidateError(metric, context, scale, values[i]);
+  }
+  for (size_t half = sums.size() / 2; half > 0; half /= 2) {
+    for (size_t i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return sums[0];
+}
+
+BlockScale ChooseScale(const Recipe& recipe, const ScaleContext& context, float amax,
+                       const std::vector<float>& values) {
+  if (recipe.four_over_six == FourOverSix::kOff) return ScaleOf(recipe.scale_rule, context, amax);
+  const auto [six, four] = FourOverSixCandidates(context, amax);
+  return BlockError(recipe.four_over_six, context, four, values) <
+                 BlockError(recipe.four_over_six, context, six, values)
+             ? four
+             : six;
+}
+
+// REQUIRES: a line's codes are stored in order.
+void StoreCode(Element element, const Plane& plane, int64_t line, int64_t i, uint32_t code) {
+  if (plane.untransposed) {
+    plane.data[i * plane.pitch + line] = code;
+  } else if (element != Element::kE2M1) {
+    plane.data[line * plane.pitch + i] = code;
+  } else {
+    uint8_t& byte = plane.data[line * plane.pitch + i / 2];
+    byte = i % 2 == 0 ? code : byte | (code << 4);
+  }
+}
+
+void QuantizeBlock(const QuantizeArgs& args, const QuantizeTarget& target, int64_t first_line,
+                   int64_t first) {
+  const Recipe& recipe = args.recipe;
+  const Plane& plane = target.plane;
+  const std::vector<float> values = LoadBlock(args, plane, first_line, first);
+  float amax = 0;
+  for (const float value : values) {
+    if (!IsFinite(value) && recipe.non_finite == NonFiniteRule::kReject) *args.non_finite = 1;
+    amax = Larger(amax, AmaxTerm(recipe.non_finite, value, false));
+  }
+  if (target.block_amax != nullptr) {
+    amax = target.block_amax[AmaxIndex(recipe.block, plane.direction, AmaxScope::kBlock,
+                                       args.input.columns, first_line, first)];
+  }
+  const ScaleContext context =
+      MakeScaleContext(recipe, args.input.dtype, GlobalScaleAt(recipe, plane, first_line));
+  const BlockScale scale = ChooseScale(recipe, context, amax, values);
+
+  const int64_t length = BlockLength(recipe.block);
+  const int64_t end_line = Smaller(first_line + BlockLines(recipe.block), plane.lines);
+  const uint64_t key = StochasticKey(recipe.stochastic_seed, plane.direction);
+  const MatrixView whole{.row_stride = args.whole_columns};
+  for (int64_t line = first_line; line < end_line; ++line) {
+    StoreScale(plane.map, plane.scales, ScaleIndex(plane.map, line, first / length), scale.stored);
+    for (int64_t i = first; i < Smaller(first + length, plane.length); ++i) {
+      const float value = values[(line - first_line) * length + i - first];
+      const float scaled = ApplyFactor(RuleDivides(recipe.scale_rule), scale.factor, value);
+      const int64_t position = args.first_position + ElementIndex(whole, plane.direction, line, i);
+      StoreCode(recipe.element, plane, line, i,
+                EncodeRounded(context.element, recipe.rounding, scaled, key, position));
+    }
+  }
+}
+
+absl::Status Quantize(Stream&, const QuantizeArgs& args) {
+  const Block block = args.recipe.block;
+  for (const QuantizeTarget& target : {args.rowwise, args.columnwise}) {
+    for (int64_t line = 0; line < target.plane.lines; line += BlockLines(block)) {
+      for (int64_t first = 0; first < target.plane.length; first += BlockLength(block)) {
+        QuantizeBlock(args, target, line, first);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Dequantize(Stream&, const DequantizeArgs& args) {
+  return ForEachRun(args.plane.lines, args.plane.length, [&](int64_t line, int64_t first) {
+    DequantizeRun(args.recipe, args.plane, line, first, args.output);
+  });
+}
+
+absl::Status Amax(Stream&, const AmaxArgs& args) {
+  const Recipe& recipe = args.recipe;
+  const auto [lines, length] = Along(args.direction, {args.input.rows, args.input.columns});
+  BS_RETURN_IF_ERROR(ForEachRun(lines, length, [&](int64_t line, int64_t first) {
+    float run[kRunLength];
+    LoadRun(recipe, args.input, args.direction, line, first, run);
+    float& amax = args.maxima[AmaxIndex(recipe.block, args.direction, args.scope,
+                                        args.input.columns, line, first)];
+    for (const float value : run) {
+      if (!IsFinite(value) && recipe.non_finite == NonFiniteRule::kReject) *args.non_finite = 1;
+      amax = Larger(amax, AmaxTerm(recipe.non_finite, value, args.scope != AmaxScope::kBlock));
+    }
+  }));
+  for (int64_t i = 0; args.as_global_scale && i < args.count; ++i) {
+    args.maxima[i] = GlobalScaleOf(recipe, args.input.dtype, args.maxima[i]);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Measure(Stream&, const MeasureArgs& args) {
+  return ForEachRun(args.plane.lines, args.plane.length, [&](int64_t line, int64_t first) {
+    MeasureRun(args.recipe, args.input, args.plane, line, first, *args.stats);
+  });
+}
+
+absl::Status Merge(Stream&, const MergeArgs& args) {
+  return ForEachRun(args.piece.lines, args.piece.length,
+                    [&](int64_t line, int64_t first) { MergeRun(args, line, first); });
+}
+
+absl::StatusOr<std::vector<float>> Widen(Stream& stream, const GemmOperand& operand) {
+  const Plane& plane = operand.plane;
+  std::vector<float> values(plane.lines * plane.length);
+  const MatrixView output{DType::kFp32, plane.lines, plane.length, plane.length,
+                          reinterpret_cast<uint8_t*>(values.data())};
+  BS_RETURN_IF_ERROR(Dequantize(stream, {operand.recipe, plane, output}));
+  return values;
+}
+
+// Sums in fp64.
+absl::Status Gemm(Stream& stream, const GemmArgs& args) {
+  BS_ASSIGN_OR_RETURN(const std::vector<float> a, Widen(stream, args.a));
+  BS_ASSIGN_OR_RETURN(const std::vector<float> b, Widen(stream, args.b));
+  const int64_t depth = args.a.plane.length;
+  const MatrixView& output = args.output;
+  for (int64_t m = 0; m < output.rows; ++m) {
+    if (stream.cancelled()) return absl::CancelledError("the call was cancelled");
+    for (int64_t n = 0; n < output.columns; ++n) {
+      double sum = 0;
+      for (int64_t k = 0; k < depth; ++k) sum += double{a[m * depth + k]} * b[n * depth + k];
+      StoreValue(output.dtype, output.data, m * output.row_stride + n, static_cast<float>(sum));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> NewReferenceBackend() {
+  auto backend = std::make_unique<HostBackend>("reference", "plain loops");
+  backend->kernels<QuantizeArgs>().emplace_back("reference", Quantize);
+  backend->kernels<DequantizeArgs>().emplace_back("reference", Dequantize);
+  backend->kernels<AmaxArgs>().emplace_back("reference", Amax);
+  backend->kernels<MeasureArgs>().emplace_back("reference", Measure);
+  backend->kernels<MergeArgs>().emplace_back("reference", Merge);
+  backend->kernels<GemmArgs>().emplace_back("reference", Gemm);
+  return backend;
+}
+
+}  // namespace blockscale

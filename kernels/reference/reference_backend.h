@@ -1,0 +1,10 @@
+// Plain single-threaded loops: the oracle of every other back end.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace blockscale {
+
+std::unique_ptr<Backend> NewReferenceBackend();
+
+}  // namespace blockscale

@@ -1,0 +1,44 @@
+// The back end that a test program checks. The suites in this folder are linked once with the real
+// devices and once with the emulator.
+#pragma once
+
+#include "tests/kernels/cases.h"
+
+namespace blockscale {
+
+Backend& DeviceUnderTest();
+
+// How many cases a property test draws, given the number that suits a real device.
+int CaseCount(int on_real_device);
+
+// If not empty, the one kernel to test.
+const std::string& OnlyKernel();
+
+// Calls check(result) with what `operation` gives under each kernel of Args that takes it.
+template <typename Args, typename Operation, typename Check>
+void ForEachKernel(const Operation& operation, const Check& check) {
+  int served = 0;
+  for (const Kernel<Args>& kernel : DeviceUnderTest().kernels<Args>()) {
+    if (!OnlyKernel().empty() && kernel.name != OnlyKernel()) continue;
+    auto result = operation(HostOperations(DeviceUnderTest(), kernel.name));
+    if (absl::IsUnimplemented(result.status())) continue;
+    SCOPED_TRACE("kernel " + kernel.name);
+    check(result);
+    ++served;
+  }
+  EXPECT_TRUE(served > 0 || !OnlyKernel().empty()) << "no kernel took the case";
+}
+
+// Expects every kernel to give the reference's bytes, or its refusal.
+template <typename Args, typename Operation>
+void ExpectAsReference(const Operation& operation) {
+  const auto expected = operation(Reference());
+  ForEachKernel<Args>(operation, [&](const auto& actual) {
+    ASSERT_EQ(actual.status(), expected.status());
+    if (expected.ok()) {
+      EXPECT_TRUE(Same(*actual, *expected));
+    }
+  });
+}
+
+}  // namespace blockscale
