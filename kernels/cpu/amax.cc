@@ -8,6 +8,7 @@
 #include "hwy/foreach_target.h"  // Compiles the rest of this file once for each target.
 
 #include "kernels/cpu/panel-inl.h"
+#include "kernels/cpu/scales-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
@@ -27,7 +28,9 @@ void ScanPanels(const AmaxArgs& args, const Tile& tile) {
     float amax[kPanelLines];
     const bool finite = PanelMaxima(panel, recipe.non_finite, args.scope != AmaxScope::kBlock, amax);
     if (!finite && recipe.non_finite == NonFiniteRule::kReject) Raise(*args.non_finite);
-    for (int64_t line = 0; line < panel.lines; ++line) {
+    const int64_t group = args.scope == AmaxScope::kTensor ? kPanelLines : 1;
+    PoolMaxima(amax, panel.lines, group);
+    for (int64_t line = 0; line < panel.lines; line += group) {
       const int64_t cell = AmaxIndex(recipe.block, args.direction, args.scope, args.input.columns,
                                      panel.first_line + line, panel.first);
       RaiseTo(args.maxima[cell], amax[line]);

@@ -32,10 +32,7 @@ class LineDecoder {
     [[maybe_unused]] const bool finite = LoadFactors(line, first, count);
 #if BS_CPU_HAS_VECTORS
     const uint8_t* codes = plane_.data + line * plane_.pitch + first / CodesPerByte(recipe_.element);
-    if (finite && (recipe_.element == Element::kE2M1 ? DecodePacks<true>(codes, count, output)
-                                                     : DecodePacks<false>(codes, count, output))) {
-      return;
-    }
+    if (finite && DecodePacks(codes, count, output)) return;
 #endif
     for (int64_t i = 0; i < count; ++i) {
       const float element = Decode(spec_, CodeAt(recipe_.element, plane_, line, first + i));
@@ -66,9 +63,9 @@ class LineDecoder {
     } else {
       const Recipe recipe = recipe_;
       const float global = GlobalScaleAt(recipe, plane_, line);
-      for (int64_t i = 0; i < blocks; ++i) {
+      InLanes(blocks, [&](int64_t i) BS_INLINE_LAMBDA {
         factors_[i] = DequantizeFactor(recipe, DecodeScale(Format::kNvfp4, bytes[i]), global);
-      }
+      });
     }
     factors_[blocks] = 0;  // A pack may reach one block past the end.
     uint32_t largest = 0;
@@ -107,35 +104,69 @@ class LineDecoder {
     }
   }
 
+  // Returns false if it met a code for NaN or Inf.
+  bool DecodePacks(const uint8_t* source, int64_t count, uint8_t* output) {
+    const auto decode = [&](auto fp4) HWY_ATTR {
+      return WithBlockLength<fp4>(1 << block_shift_, [&](auto length) HWY_ATTR {
+        return DecodePacks<decltype(fp4)::value, length>(source, count, output);
+      });
+    };
+    return recipe_.element == Element::kE2M1 ? decode(std::true_type{}) : decode(std::false_type{});
+  }
+
+  // A power-of-two factor that keeps every value a normal bf16 only moves exponents. Sets each
+  // block's move, in both halves of an entry, and returns whether all factors are such.
+  bool FindOffsets(int64_t blocks) {
+    constexpr uint32_t kLowest = 24U << 23;
+    constexpr uint32_t kHighest = 232U << 23;
+    uint32_t misfits = 0;
+    for (int64_t i = 0; i < blocks; ++i) {
+      const uint32_t bits = BitsOf(factors_[i]);
+      misfits |= (bits & ~kInfinityBits) | (bits - kLowest > kHighest - kLowest ? 1 : 0);
+      offsets_[i] = static_cast<int32_t>((((bits >> 16) - 0x3F80) & 0xFFFF) * 0x10001);
+    }
+    return misfits == 0;
+  }
+
   // Every element is exact in bf16, so codes widen in 16-bit lanes: the first eight magnitudes by
-  // table, the rest by a shift. Returns false if it met a code for NaN or Inf.
-  template <bool kFp4>
-  bool DecodePacks(const uint8_t* source, int64_t count, uint8_t* HWY_RESTRICT output) const {
+  // table, the rest by a shift.
+  template <bool kFp4, int kLength>
+  HWY_NOINLINE bool DecodePacks(const uint8_t* line, int64_t line_count, uint8_t* HWY_RESTRICT line_output) {
     constexpr int64_t kBytes = kFp4 ? kPack / 2 : kPack;
     constexpr int64_t kPrefetchDistance = 2048;
-    const PaddedChunks<kBytes> packs(source, CeilDiv(count, kFp4 ? 2 : 1));
+    const bool by_exponents = kDType == DType::kBf16 && kLength > 16 && FindOffsets(CeilDiv(line_count, kLength));
     const Shorts table = AsShorts(hn::LoadDup128(kU16, small_values_));
     const Shorts mantissa_weight = SetShorts(1 << (7 - spec_.mantissa_bits));
     const Shorts rebias = SetShorts((127 - spec_.bias) << 7);
     const Shorts nan_code = SetShorts(spec_.nan_code);
-    const int block_shift = block_shift_;
     Shorts largest = hn::Zero(kI16);
-    for (int64_t i = 0; i < CeilDiv(count, kPack); ++i) {
-      Prefetch<kBytes>(source, i * kBytes + kPrefetchDistance);
-      const Shorts codes = LoadCodes<kFp4>(packs[i]);
-      const Shorts magnitudes = hn::And(codes, SetShorts(kFp4 ? 0x7 : 0x7F));
-      Shorts bits = hn::TableLookupBytes(table, ByteIndices(hn::And(codes, SetShorts(0x7))));
-      if constexpr (!kFp4) {
-        bits = hn::IfThenElse(hn::Gt(magnitudes, SetShorts(7)),
-                              hn::Add(hn::Mul(magnitudes, mantissa_weight), rebias), bits);
-        largest = hn::Max(largest, hn::IfThenElse(hn::Eq(codes, nan_code), codes, magnitudes));
+    InWholePacks<kLength, kBytes>(line, line_count, [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
+      uint8_t* const output = line_output + first * SizeOf(kDType);
+      const auto widen = [&](int64_t i, Shorts offsets) BS_INLINE_LAMBDA {
+        Prefetch<kBytes>(source, i * kBytes + kPrefetchDistance);
+        const Shorts codes = LoadCodes<kFp4>(source + i * kBytes);
+        const Shorts magnitudes = hn::And(codes, SetShorts(kFp4 ? 0x7 : 0x7F));
+        Shorts bits = hn::TableLookupBytes(table, ByteIndices(hn::And(codes, SetShorts(0x7))));
+        if constexpr (!kFp4) {
+          bits = hn::IfThenElse(hn::Gt(magnitudes, SetShorts(7)),
+                                hn::Add(hn::Mul(magnitudes, mantissa_weight), rebias), bits);
+          largest = hn::Max(largest, hn::IfThenElse(hn::Eq(codes, nan_code), codes, magnitudes));
+        }
+        bits = hn::Add(bits, hn::IfThenZeroElse(hn::Eq(magnitudes, hn::Zero(kI16)), offsets));
+        return hn::Or(bits, hn::ShiftLeft<kFp4 ? 12 : 8>(hn::Xor(codes, magnitudes)));
+      };
+      if (by_exponents) {
+        ForEachPack<kLength>(count, offsets_ + first / kLength, [&](int64_t i, Words offsets) BS_INLINE_LAMBDA {
+          hn::StoreU(hn::BitCast(kU8, widen(i, AsShorts(offsets))), kU8, output + i * kVectorBytes);
+        });
+        return;
       }
-      const Shorts signs = hn::ShiftLeft<kFp4 ? 12 : 8>(hn::Xor(codes, magnitudes));
-      const FloatPack elements = WidenBf16(hn::Or(bits, signs));
-      const Floats factor = FactorsOfPack(factors_, i, block_shift);
-      StoreValues({hn::Mul(elements.even, factor), hn::Mul(elements.odd, factor)},
-                  output + i * kPack * SizeOf(kDType));
-    }
+      ForEachPack<kLength>(count, factors_ + first / kLength, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
+        const FloatPack elements = WidenBf16(widen(i, hn::Zero(kI16)));
+        StoreValues({hn::Mul(elements.even, factor), hn::Mul(elements.odd, factor)},
+                    output + i * kPack * SizeOf(kDType));
+      });
+    });
     return hn::AllFalse(kI16, hn::Gt(largest, SetShorts(spec_.max_code)));
   }
 
@@ -151,6 +182,7 @@ class LineDecoder {
   const int block_shift_;
   alignas(16) uint16_t small_values_[8];
   HWY_ALIGN float factors_[kMostBlocks + 1];
+  HWY_ALIGN int32_t offsets_[kMostBlocks];
 };
 
 }  // namespace blockscale::cpu::HWY_NAMESPACE

@@ -70,6 +70,66 @@ class PackEncoder {
   Shorts first_code_;
 };
 
+  // Sets the 16-bit offset of each block from its bf16 magnitudes to the element's exponent range,
+  // in both halves of an entry. Returns false if a block is so small that bf16's subnormals count.
+  inline bool FindExponentOffsets(const ElementSpec& spec, const float* HWY_RESTRICT amax,
+                          const float* HWY_RESTRICT factors, int64_t count,
+                          int32_t* HWY_RESTRICT offsets) {
+    const int32_t rebias = (254 - spec.bias) << 7;
+    const int32_t limit = -(spec.mantissa_bits + 1) * 128;
+    int32_t largest = limit;
+    for (int64_t i = 0; i < count; ++i) {
+      // 2^-127 is the one subnormal factor, and its exponent field is right too.
+      const int32_t shift = static_cast<int32_t>((BitsOf(factors[i]) >> 16) & 0x7F80) - rebias;
+      const int32_t offset = BitsOf(amax[i]) == 0 ? limit : shift;
+      largest = Larger(largest, offset);
+      offsets[i] = static_cast<int32_t>((offset & 0xFFFFU) * 0x10001U);
+    }
+    return largest == limit;
+  }
+
+// A power-of-two factor only moves a bf16's exponent, so the whole cast fits in 16-bit lanes.
+template <bool kFp4>
+class ExponentEncoder {
+ public:
+  explicit HWY_INLINE ExponentEncoder(const ElementSpec& spec)
+      : odd_bit_(SetShorts(1 << (7 - spec.mantissa_bits))),
+        half_step_(SetShorts(1 << (6 - spec.mantissa_bits))),
+        code_weight_(SetShorts(1 << (9 + spec.mantissa_bits))),
+        max_code_(SetShorts(spec.max_code)),
+        rounds_to_zero_(SetShorts(-spec.mantissa_bits * 128)) {}
+
+  // Returns false, for FP8 alone, if a code would be subnormal: few are, so PackEncoder takes them.
+  HWY_INLINE bool Codes(Shorts bits, Shorts offsets, Shorts& codes) const {
+    const Shorts moved = hn::Add(hn::And(bits, SetShorts(0x7FFF)), offsets);
+    const Shorts even = hn::VecFromMask(kI16, hn::Eq(hn::And(moved, odd_bit_), hn::Zero(kI16)));
+    codes = hn::Min(hn::MulHigh(hn::Add(hn::Add(moved, half_step_), even), code_weight_), max_code_);
+    const auto nonzero = hn::Gt(moved, rounds_to_zero_);
+    if constexpr (kFp4) {
+      // Below 1, the codes step at 0.25 and 0.75.
+      const Shorts past_second = hn::VecFromMask(kI16, hn::Gt(moved, SetShorts(63)));
+      codes = hn::Max(codes, hn::Neg(hn::Add(hn::VecFromMask(kI16, nonzero), past_second)));
+    } else {
+      if (!hn::AllFalse(kI16, hn::And(nonzero, hn::Lt(moved, SetShorts(128))))) [[unlikely]] return false;
+      codes = hn::Max(codes, hn::Zero(kI16));
+    }
+    codes = hn::OrAnd(codes, hn::ShiftRight<15>(bits), SetShorts(kFp4 ? 0x8 : 0x80));
+    return true;
+  }
+
+ private:
+  Shorts odd_bit_;
+  Shorts half_step_;
+  Shorts code_weight_;  // Shifts the bits that rounding dropped out.
+  Shorts max_code_;
+  Shorts rounds_to_zero_;
+};
+
+// Whether ExponentEncoder can stand in for PackEncoder, given power-of-two factors.
+template <DType kDType, Encoding kEncoding>
+inline constexpr bool kHasExponentEncoder =
+    kDType == DType::kBf16 && (kEncoding == Encoding::kFp8 || kEncoding == Encoding::kFp4);
+
 // Writes pack `index` of a line.
 template <bool kFp4>
 HWY_INLINE void StorePack(Shorts codes, uint8_t* line, int64_t index) {

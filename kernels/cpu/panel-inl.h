@@ -28,15 +28,14 @@ struct Panel {
 };
 
 inline void TransformPanel(Panel& panel) {
-#pragma omp simd
-  for (int64_t line = 0; line < panel.lines; ++line) {
+  InLanes(panel.lines, [&](int64_t line) BS_INLINE_LAMBDA {
     float run[kRunLength];
     BS_UNROLL
     for (int i = 0; i < kRunLength; ++i) run[i] = panel.values[i][line];
     Hadamard(run);
     BS_UNROLL
     for (int i = 0; i < kRunLength; ++i) panel.values[i][line] = run[i];
-  }
+  });
 }
 
 // Fills `panel.values` with what LoadRun would give.
@@ -50,10 +49,9 @@ inline void LoadPanel(const Recipe& recipe, const MatrixView& input, Direction d
   WithDType(input.dtype, [&](auto dtype) HWY_ATTR {
     if (direction == Direction::kColumnwise) {
       for (int64_t i = 0; i < length; ++i) {
-#pragma omp simd
-        for (int64_t line = 0; line < lines; ++line) {
+        InLanes(lines, [&](int64_t line) BS_INLINE_LAMBDA {
           panel.values[i][line] = LoadValue(dtype, corner, i * stride + line);
-        }
+        });
       }
       return;
     }

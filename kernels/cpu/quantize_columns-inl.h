@@ -40,6 +40,11 @@ class ColumnQuantizer {
       const int64_t padded = RoundUp(tile.columns, kPack);
       if (!ScaleBlocks(recipe_.scale_rule, context_, amax_, padded, stored_, factors_)) return false;
       StoreAcrossLines(plane_, tile.column, strip.row / length, tile.columns, stored_);
+      has_offsets_ = kDType == DType::kBf16 && recipe_.pow2_scales &&
+                     FindExponentOffsets(context_.element, amax_, factors_, padded, offsets_);
+      for (int64_t i = 0; has_offsets_ && i < padded; ++i) {
+        short_offsets_[i] = static_cast<int16_t>(offsets_[i]);
+      }
       for (int64_t i = 0; i < padded; i += kPack) {
         pack_factors_[i / kPack] =
             Deinterleave(hn::Load(kF32, factors_ + i), hn::Load(kF32, factors_ + i + kFloatLanes));
@@ -64,6 +69,16 @@ class ColumnQuantizer {
     return input_.data + row * RowBytes() + column * kSize;
   }
 
+  // A row of the strip, readable in whole packs: a ragged or missing one is padded with zeros.
+  const uint8_t* PaddedRow(const Tile& strip, int64_t row, int slot) {
+    const uint8_t* source = At(strip.row + Smaller(row, strip.rows - 1), strip.column);
+    if (row < strip.rows && strip.columns % kPack == 0) return source;
+    const int64_t bytes = row < strip.rows ? strip.columns * kSize : 0;
+    std::copy_n(source, bytes, padded_rows_[slot]);
+    std::fill_n(padded_rows_[slot] + bytes, RoundUp(strip.columns, kPack) * kSize - bytes, 0);
+    return padded_rows_[slot];
+  }
+
   // Zero past the last column, up to a whole pack.
   void FindMaxima(const Tile& strip) {
     using Bits = MagnitudeBitsOf<kDType>;
@@ -71,10 +86,12 @@ class ColumnQuantizer {
     const int64_t padded = RoundUp(strip.columns, kPack);
     Words maxima[kColumns / Bits::kPerVector];
     std::fill_n(maxima, padded / Bits::kPerVector, hn::Zero(kI32));
-    for (int64_t row = strip.row; row < strip.row + strip.rows; ++row) {
-      const PaddedChunks<kVectorBytes> vectors(At(row, strip.column), strip.columns * kSize);
-      for (int64_t i = 0; i < CeilDiv(strip.columns, Bits::kPerVector); ++i) {
-        maxima[i] = Bits::Max(maxima[i], Bits::Load(vectors[i]));
+    for (int64_t row = 0; row < strip.rows; row += 2) {
+      const uint8_t* const upper = PaddedRow(strip, row, 0);
+      const uint8_t* const lower = PaddedRow(strip, row + 1, 1);
+      for (int64_t i = 0; i < padded / Bits::kPerVector; ++i) {
+        const Words pair = Bits::Max(Bits::Load(upper + i * kVectorBytes), Bits::Load(lower + i * kVectorBytes));
+        maxima[i] = Bits::Max(maxima[i], pair);
       }
     }
     const auto* lanes = reinterpret_cast<const uint8_t*>(maxima);
@@ -83,31 +100,52 @@ class ColumnQuantizer {
 
   // `tile_row` is where the strip begins in its tile.
   template <Encoding kEncoding>
-  void Encode(const Tile& strip, int64_t tile_row, const uint8_t* upcoming) {
-    constexpr int64_t kBytes = kPack * kSize;
+  HWY_NOINLINE void Encode(const Tile& strip, int64_t tile_row, const uint8_t* upcoming) {
+    constexpr bool kFp4 = PackEncoder<kEncoding>::kFp4;
     const PackEncoder<kEncoding> encoder(context_.element);
-    const int64_t pack_count = CeilDiv(strip.columns, kPack);
-    Shorts low_nibbles[kColumns / kPack];
+    const auto by_floats = [&](const uint8_t* row, int64_t i) BS_INLINE_LAMBDA {
+      return encoder.Codes(LoadPack<kDType>(row + i * kPack * kSize), pack_factors_[i]);
+    };
+    if constexpr (kHasExponentEncoder<kDType, kEncoding>) {
+      const ExponentEncoder<kFp4> exponent_encoder(context_.element);
+      const auto by_exponents = [&](const uint8_t* row, int64_t i) BS_INLINE_LAMBDA {
+        Shorts codes;
+        const bool done = exponent_encoder.Codes(AsShorts(hn::LoadU(kU8, row + i * kVectorBytes)),
+                                                 hn::Load(kI16, short_offsets_ + i * kPack), codes);
+        return done ? codes : by_floats(row, i);
+      };
+      if (has_offsets_) return EncodeRows<kFp4>(strip, tile_row, upcoming, by_exponents);
+    }
+    EncodeRows<kFp4>(strip, tile_row, upcoming, by_floats);
+  }
+
+  // Two rows make one row of FP4 bytes.
+  template <bool kFp4, typename CodesOf>
+  HWY_INLINE void EncodeRows(const Tile& strip, int64_t tile_row, const uint8_t* upcoming,
+                             const CodesOf& codes_of) {
+    constexpr int64_t kBytes = kPack * kSize;
+    constexpr int64_t kStep = kFp4 ? 2 : 1;
+    const int64_t packs = CeilDiv(strip.columns, kPack);
+    const int64_t row_bytes = RowBytes();
     HWY_ALIGN uint8_t bytes[kColumns + 16];
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      const PaddedChunks<kBytes> packs(At(strip.row + row, strip.column), strip.columns * kSize);
-      const uint8_t* const ahead = Ahead(upcoming, row * RowBytes());
-      const bool completes_byte = !encoder.kFp4 || row % 2 == 1 || row + 1 == strip.rows;
-      for (int64_t i = 0; i < pack_count; ++i) {
+    for (int64_t row = 0; row < strip.rows; row += kStep) {
+      const uint8_t* const upper = PaddedRow(strip, row, 0);
+      const uint8_t* const lower = kFp4 ? PaddedRow(strip, row + 1, 1) : nullptr;
+      const uint8_t* const ahead = Ahead(upcoming, row * row_bytes);
+      for (int64_t i = 0; i < packs; ++i) {
         Prefetch<kBytes>(ahead, i * kBytes);
-        Shorts codes = encoder.Codes(LoadPack<kDType>(packs[i]), pack_factors_[i]);
-        if (encoder.kFp4 && row % 2 == 1) codes = hn::Or(low_nibbles[i], hn::ShiftLeft<4>(codes));
-        if (completes_byte) {
-          StorePack<false>(codes, bytes, i);
-        } else {
-          low_nibbles[i] = codes;
+        Shorts codes = codes_of(upper, i);
+        if constexpr (kFp4) {
+          Prefetch<kBytes>(ahead, row_bytes + i * kBytes);
+          codes = hn::Or(codes, hn::ShiftLeft<4>(codes_of(lower, i)));
         }
+        StorePack<false>(codes, bytes, i);
       }
       if (plane_.untransposed) {
         WriteOut(plane_.data + (strip.row + row) * plane_.pitch + strip.column, bytes,
                  strip.columns, bypass_cache_);
-      } else if (completes_byte) {
-        transposer_.SetRow((tile_row + row) / (encoder.kFp4 ? 2 : 1), bytes, strip.columns);
+      } else {
+        transposer_.SetRow((tile_row + row) / kStep, bytes, strip.columns);
       }
     }
   }
@@ -120,6 +158,10 @@ class ColumnQuantizer {
   HWY_ALIGN float amax_[kColumns];
   HWY_ALIGN float factors_[kColumns];
   HWY_ALIGN uint32_t stored_[kColumns];
+  bool has_offsets_ = false;
+  HWY_ALIGN int32_t offsets_[kColumns];
+  HWY_ALIGN int16_t short_offsets_[kColumns];
+  HWY_ALIGN uint8_t padded_rows_[2][kColumns * kSize];
   FloatPack pack_factors_[kColumns / kPack];
   ByteTransposer<kColumns> transposer_;
 };

@@ -24,7 +24,7 @@ class PanelQuantizer {
     if (panel.first_line != context_line_) PrepareContexts(panel);
     FindMaxima(panel);
     if (recipe_.four_over_six == FourOverSix::kOff) {
-      const auto context_of = [this](int64_t line) HWY_ATTR { return ContextOf(line); };
+      const auto context_of = [this](int64_t line) BS_INLINE_LAMBDA { return ContextOf(line); };
       ScaleBlocks(recipe_.scale_rule, context_of, amax_, panel.lines, stored_, factors_);
     } else {
       ChooseFourOrSix(panel);
@@ -85,11 +85,10 @@ class PanelQuantizer {
     std::ranges::fill(sums, 0.0F);
     const FourOverSix metric = recipe_.four_over_six;
     for (int64_t i = 0; i < panel.length; ++i) {
-#pragma omp simd
-      for (int64_t line = 0; line < panel.lines; ++line) {
+      InLanes(panel.lines, [&](int64_t line) BS_INLINE_LAMBDA {
         sums[line] += CandidateError(metric, ContextOf(line), {stored[line], factors[line]},
                                      panel.values[i][line]);
-      }
+      });
     }
     const int64_t group = BlockLines(recipe_.block);
     for (int64_t first = 0; group > 1 && first < panel.lines; first += group) {
@@ -103,13 +102,13 @@ class PanelQuantizer {
   void ChooseFourOrSix(const Panel& panel) {
     uint32_t four_stored[kPanelLines];
     float four_factors[kPanelLines];
-    for (int64_t line = 0; line < panel.lines; ++line) {
+    InLanes(panel.lines, [&](int64_t line) BS_INLINE_LAMBDA {
       const ScaleCandidates candidates = FourOverSixCandidates(ContextOf(line), amax_[line]);
       stored_[line] = candidates.six.stored;
       factors_[line] = candidates.six.factor;
       four_stored[line] = candidates.four.stored;
       four_factors[line] = candidates.four.factor;
-    }
+    });
     float six_errors[kPanelLines];
     float four_errors[kPanelLines];
     SumErrors(panel, stored_, factors_, six_errors);
@@ -144,10 +143,9 @@ class PanelQuantizer {
                                ElementIndex(whole, plane_.direction, panel.first_line, panel.first + i);
       const float* HWY_RESTRICT const values = panel.values[i];
       uint8_t* HWY_RESTRICT const codes = codes_[i];
-#pragma omp simd
-      for (int64_t line = 0; line < lines; ++line) {
+      InLanes(lines, [&](int64_t line) BS_INLINE_LAMBDA {
         codes[line] = EncodeRounded(spec, kRounding, values[line], key, position + line * line_step);
-      }
+      });
     }
   }
 
@@ -165,10 +163,9 @@ class PanelQuantizer {
     if (per_byte == 2) {
       if (panel.length % 2 != 0) std::ranges::fill(codes_[panel.length], 0);
       for (int64_t i = 0; i < bytes; ++i) {
-#pragma omp simd
-        for (int64_t line = 0; line < lines; ++line) {
+        InLanes(lines, [&](int64_t line) BS_INLINE_LAMBDA {
           codes_[i][line] = codes_[2 * i][line] | (codes_[2 * i + 1][line] << 4);
-        }
+        });
       }
     }
     uint8_t* const corner = plane_.data + panel.first_line * pitch + panel.first / per_byte;

@@ -7,8 +7,6 @@
 #define BLOCKSCALE_CPU_QUANTIZE_ROWS_INL_H_
 #endif
 
-#include <bit>
-
 #include "kernels/cpu/encode-inl.h"
 #include "kernels/cpu/scales-inl.h"
 #include "kernels/cpu/tiles.h"
@@ -77,20 +75,46 @@ void FindBlockMaxima(int length, const uint8_t* source, int64_t count, float* am
   BlockMaxima<kDType, 128>::Find(source, count, amax);
 }
 
-// Writes whole packs, and prefetches as many bytes of `upcoming` as it reads of `source`.
-template <DType kDType, Encoding kEncoding>
-void EncodeSegment(const Recipe& recipe, const uint8_t* source, int64_t count,
-                   const float* HWY_RESTRICT factors, const uint8_t* upcoming,
-                   uint8_t* HWY_RESTRICT codes) {
+struct SegmentScales {
+  HWY_ALIGN float amax[kSegmentBlocks];
+  HWY_ALIGN float factors[kSegmentBlocks];
+  HWY_ALIGN uint32_t stored[kSegmentBlocks];
+  HWY_ALIGN int32_t offsets[kSegmentBlocks];
+  bool has_offsets = false;
+};
+
+// Writes whole packs, and prefetches as many bytes of `upcoming` as it reads of `row`.
+template <DType kDType, Encoding kEncoding, int kLength>
+HWY_NOINLINE void EncodeSegment(const ElementSpec& spec, const uint8_t* row, int64_t row_count,
+                                const SegmentScales& scales, const uint8_t* upcoming, uint8_t* row_codes) {
   constexpr int64_t kBytes = kPack * SizeOf(kDType);
-  const PackEncoder<kEncoding> encoder(SpecOf(recipe.element));
-  const int block_shift = std::countr_zero<unsigned>(BlockLength(recipe.block));
-  const PaddedChunks<kBytes> packs(source, count * SizeOf(kDType));
-  for (int64_t i = 0; i < CeilDiv(count, kPack); ++i) {
-    Prefetch<kBytes>(upcoming, i * kBytes);
-    const Floats factor = FactorsOfPack(factors, i, block_shift);
-    StorePack<encoder.kFp4>(encoder.Codes(LoadPack<kDType>(packs[i]), {factor, factor}), codes, i);
-  }
+  constexpr bool kFp4 = PackEncoder<kEncoding>::kFp4;
+  const PackEncoder<kEncoding> encoder(spec);
+  InWholePacks<kLength, kBytes>(row, row_count, [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
+    uint8_t* const codes = row_codes + first / (kFp4 ? 2 : 1);
+    const float* const factors = scales.factors + first / kLength;
+    const auto by_floats = [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
+      return encoder.Codes(LoadPack<kDType>(source + i * kBytes), {factor, factor});
+    };
+    if constexpr (kHasExponentEncoder<kDType, kEncoding> && kLength > 16) {
+      if (scales.has_offsets) {
+        const ExponentEncoder<kFp4> by_exponents(spec);
+        ForEachPack<kLength>(count, scales.offsets + first / kLength, [&](int64_t i, Words offset) BS_INLINE_LAMBDA {
+          Prefetch<kBytes>(upcoming, i * kBytes);
+          Shorts pack;
+          if (!by_exponents.Codes(AsShorts(hn::LoadU(kU8, source + i * kBytes)), AsShorts(offset), pack)) {
+            pack = by_floats(i, hn::Set(kF32, factors[i * kPack / kLength]));
+          }
+          StorePack<kFp4>(pack, codes, i);
+        });
+        return;
+      }
+    }
+    ForEachPack<kLength>(count, factors, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
+      Prefetch<kBytes>(upcoming, i * kBytes);
+      StorePack<kFp4>(by_floats(i, factor), codes, i);
+    });
+  });
 }
 
 template <DType kDType>
@@ -131,24 +155,29 @@ class RowQuantizer {
   // `segment` is one block high.
   bool QuantizeSegment(const Tile& segment, const uint8_t* upcoming) {
     const int64_t blocks = CeilDiv(segment.columns, length_);
-    FindBlockMaxima<kDType>(length_, At(segment.row, segment.column), segment.columns, amax_);
+    SegmentScales& s = scales_;
+    FindBlockMaxima<kDType>(length_, At(segment.row, segment.column), segment.columns, s.amax);
     for (int64_t row = segment.row + 1; row < segment.row + segment.rows; ++row) {
-      FindBlockMaxima<kDType>(length_, At(row, segment.column), segment.columns, factors_);
+      FindBlockMaxima<kDType>(length_, At(row, segment.column), segment.columns, s.factors);
       for (int64_t i = 0; i < blocks; ++i) {
-        amax_[i] = FloatOf(Larger(BitsOf(amax_[i]), BitsOf(factors_[i])));
+        s.amax[i] = FloatOf(Larger(BitsOf(s.amax[i]), BitsOf(s.factors[i])));
       }
     }
     // Whole vectors of blocks: those past the end have a maximum of zero.
-    if (!ScaleBlocks(recipe_.scale_rule, context_, amax_, RoundUp(blocks, kFloatLanes), stored_, factors_)) {
-      return false;
-    }
+    const int64_t padded = RoundUp(blocks, kFloatLanes);
+    if (!ScaleBlocks(recipe_.scale_rule, context_, s.amax, padded, s.stored, s.factors)) return false;
+    s.has_offsets = kDType == DType::kBf16 && recipe_.pow2_scales &&
+                    FindExponentOffsets(context_.element, s.amax, s.factors, padded, s.offsets);
     const int64_t per_byte = CodesPerByte(recipe_.element);
     for (int64_t i = 0; i < segment.rows; ++i) {
       const int64_t row = segment.row + i;
-      StoreLineScales(plane_, row, segment.column / length_, blocks, stored_);
+      StoreLineScales(plane_, row, segment.column / length_, blocks, s.stored);
       WithEncoding(recipe_, [&](auto encoding) HWY_ATTR {
-        EncodeSegment<kDType, encoding>(recipe_, At(row, segment.column), segment.columns, factors_,
-                                        Ahead(upcoming, i * input_.row_stride * SizeOf(kDType)), codes_);
+        WithBlockLength<PackEncoder<encoding>::kFp4>(length_, [&](auto length) HWY_ATTR {
+          EncodeSegment<kDType, decltype(encoding)::value, length>(
+              context_.element, At(row, segment.column), segment.columns, s,
+              Ahead(upcoming, i * input_.row_stride * SizeOf(kDType)), codes_);
+        });
       });
       WriteOut(plane_.data + row * plane_.pitch + segment.column / per_byte, codes_,
                CeilDiv(segment.columns, per_byte), bypass_cache_);
@@ -163,9 +192,7 @@ class RowQuantizer {
   const int64_t lines_;
   const bool bypass_cache_;
   ScaleContext context_;
-  HWY_ALIGN float amax_[kSegmentBlocks];
-  HWY_ALIGN float factors_[kSegmentBlocks];
-  HWY_ALIGN uint32_t stored_[kSegmentBlocks];
+  SegmentScales scales_;
   HWY_ALIGN uint8_t codes_[kSegment];
 };
 

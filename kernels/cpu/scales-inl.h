@@ -13,28 +13,35 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
 
+template <ScaleRule kRule, typename ContextOf>
+bool ScaleBlocksBy(ContextOf context_of, const float* HWY_RESTRICT amax, int64_t count,
+                   uint32_t* HWY_RESTRICT stored, float* HWY_RESTRICT factors) {
+  InLanes(count, [=](int64_t i) BS_INLINE_LAMBDA {
+    const BlockScale scale = ScaleOf<kRule>(context_of(i), amax[i]);
+    stored[i] = scale.stored;
+    factors[i] = scale.factor;
+  });
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t factor = BitsOf(factors[i]);
+    largest = Larger(largest, Larger(BitsOf(amax[i]), Larger(factor, factor - 1)));
+  }
+  return largest < kInfinityBits;
+}
+
 // Scales `count` blocks, block i under context_of(i). Returns whether every maximum is finite and
 // every factor finite and nonzero, so that a bare product or quotient is exact and never NaN.
 template <typename ContextOf>
 bool ScaleBlocks(ScaleRule rule, const ContextOf& context_of, const float* HWY_RESTRICT amax,
                  int64_t count, uint32_t* HWY_RESTRICT stored, float* HWY_RESTRICT factors) {
-  return WithScaleRule(rule, [=](auto fixed) HWY_ATTR {
-    uint32_t largest = 0;
-#pragma omp simd reduction(max : largest)
-    for (int64_t i = 0; i < count; ++i) {
-      const BlockScale scale = ScaleOf<decltype(fixed)::value>(context_of(i), amax[i]);
-      stored[i] = scale.stored;
-      factors[i] = scale.factor;
-      const uint32_t checked = Larger(BitsOf(amax[i]), BitsOf(scale.factor));
-      largest = Larger(largest, BitsOf(scale.factor) == 0 ? kNanBits : checked);
-    }
-    return largest < kInfinityBits;
+  return WithScaleRule(rule, [&](auto fixed) HWY_ATTR {
+    return ScaleBlocksBy<decltype(fixed)::value>(context_of, amax, count, stored, factors);
   });
 }
 
 inline bool ScaleBlocks(ScaleRule rule, const ScaleContext& context, const float* amax,
                         int64_t count, uint32_t* stored, float* factors) {
-  return ScaleBlocks(rule, [context](int64_t) HWY_ATTR { return context; }, amax, count, stored, factors);
+  return ScaleBlocks(rule, [context](int64_t) BS_INLINE_LAMBDA { return context; }, amax, count, stored, factors);
 }
 
 // Calls visit(i, offset, n) to cover indices [first, first + count) of an axis with runs of n

@@ -14,6 +14,8 @@
 #include "hwy/highway.h"
 #include "kernels/format/dtype.h"
 
+#define BS_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
+
 // Highway's one-lane target runs the plain loops alone.
 #undef BS_CPU_HAS_VECTORS
 #define BS_CPU_HAS_VECTORS (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
@@ -26,6 +28,15 @@ namespace hn = hwy::HWY_NAMESPACE;
 inline constexpr hn::ScalableTag<float> kF32;
 using Floats = hn::Vec<decltype(kF32)>;
 inline constexpr int64_t kFloatLanes = hn::MaxLanes(kF32);
+
+// A loop whose iterations touch different memory, for the compiler to vectorise. The body is a
+// function because GCC keeps a SIMD loop's own structs in memory, and gives up on a plain loop
+// with many selects.
+template <typename Body>
+HWY_INLINE void InLanes(int64_t count, Body body) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) body(i);
+}
 
 template <typename Visitor>
 HWY_INLINE auto WithDType(DType dtype, const Visitor& visit) {
@@ -181,12 +192,52 @@ HWY_INLINE void WriteOut(uint8_t* to, const uint8_t* from, int64_t bytes, bool b
   if (end != bytes) std::copy_n(from + end, bytes - end, to + end);
 }
 
-// The factor of each element of pack `index`, from one factor per block of 2^block_shift.
-HWY_INLINE Floats FactorsOfPack(const float* factors, int64_t index, int block_shift) {
-  const Floats first = hn::Set(kF32, factors[(index * kPack) >> block_shift]);
-  if constexpr (kPack <= 16) return first;
-  return hn::IfThenElse(hn::FirstN(kF32, 8), first,
-                        hn::Set(kF32, factors[(index * kPack + 16) >> block_shift]));
+// Calls visit(pack, per_block) for each pack of `count` elements, with the 32-bit entry of its
+// block in every lane that the block covers. `entries` has room for one block past the end.
+template <int kLength, typename Entry, typename Visitor>
+HWY_INLINE void ForEachPack(int64_t count, const Entry* entries, const Visitor& visit) {
+  const hn::Rebind<Entry, decltype(kF32)> lanes;
+  const int64_t packs = CeilDiv(count, kPack);
+  if constexpr (kLength < kPack) {
+    for (int64_t pack = 0; pack < packs; ++pack, entries += 2) {
+      visit(pack, hn::IfThenElse(hn::FirstN(lanes, kFloatLanes / 2), hn::Set(lanes, entries[0]),
+                                 hn::Set(lanes, entries[1])));
+    }
+  } else {
+    constexpr int64_t kPacks = kLength / kPack;
+    int64_t pack = 0;
+    for (; pack + kPacks <= packs; pack += kPacks, ++entries) {
+      const auto entry = hn::Set(lanes, *entries);
+      _Pragma("GCC unroll 4")
+      for (int64_t i = 0; i < kPacks; ++i) visit(pack + i, entry);
+    }
+    for (; pack < packs; ++pack) visit(pack, hn::Set(lanes, *entries));
+  }
+}
+
+// Calls `visit` with the block length as a compile-time constant.
+template <bool kFp4, typename Visitor>
+HWY_INLINE auto WithBlockLength(int length, const Visitor& visit) {
+  if (length == 32) return visit(std::integral_constant<int, 32>{});
+  return visit(std::integral_constant<int, kFp4 ? 16 : 128>{});
+}
+
+// Calls visit(source, first, count) on the whole packs of an array of `count` elements, and then on
+// a zero-padded copy of its ragged last block, so that `visit` can always read whole packs.
+template <int kLength, int64_t kBytesPerPack, typename Visitor>
+HWY_INLINE void InWholePacks(const uint8_t* source, int64_t count, const Visitor& visit) {
+  constexpr int64_t kUnit = Larger<int64_t>(kLength, kPack);
+  const int64_t whole = count % kPack == 0 ? count : count - count % kUnit;
+  HWY_ALIGN uint8_t tail[kUnit / kPack * kBytesPerPack];
+  for (int64_t first = 0; first < count; first = first == whole ? count : whole) {
+    const uint8_t* part = source + first / kPack * kBytesPerPack;
+    if (first == whole) {
+      std::ranges::fill(tail, 0);
+      std::copy_n(part, CeilDiv((count - whole) * kBytesPerPack, kPack), tail);
+      part = tail;
+    }
+    visit(part, first, first == whole ? count - whole : whole);
+  }
 }
 
 #else

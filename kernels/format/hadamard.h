@@ -14,17 +14,16 @@ BS_INLINE constexpr float HadamardWeight(int index) {
 }
 
 // The order of these sums is part of the byte contract: spans 1, 2, 4, then 8.
+template <int kSpan = 1>
 BS_INLINE void Butterflies(float (&run)[kRunLength]) {
   BS_UNROLL
-  for (int span = 1; span < kRunLength; span *= 2) {
-    BS_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      if ((i & span) != 0) continue;
-      const float first = run[i];
-      run[i] = first + run[i | span];
-      run[i | span] = first - run[i | span];
-    }
+  for (int pair = 0; pair < kRunLength / 2; ++pair) {
+    const int i = pair / kSpan * 2 * kSpan + pair % kSpan;
+    const float first = run[i];
+    run[i] = first + run[i + kSpan];
+    run[i + kSpan] = first - run[i + kSpan];
   }
+  if constexpr (2 * kSpan < kRunLength) Butterflies<2 * kSpan>(run);
 }
 
 BS_INLINE void Hadamard(float (&run)[kRunLength]) {
@@ -32,7 +31,7 @@ BS_INLINE void Hadamard(float (&run)[kRunLength]) {
   for (int i = 0; i < kRunLength; ++i) run[i] *= HadamardWeight(i);
   Butterflies(run);
   BS_UNROLL
-  for (float& value : run) value = RoundTo(DType::kBf16, value);
+  for (float& value : run) value = FromBf16(ToBf16(value));
 }
 
 BS_INLINE void InverseHadamard(float (&run)[kRunLength]) {
