@@ -17,5 +17,6 @@ find_package(gRPC CONFIG REQUIRED)
 
 if(BLOCKSCALE_TESTS)
   find_package(GTest CONFIG REQUIRED)
+  find_package(Boost CONFIG REQUIRED COMPONENTS context)
   find_package(benchmark CONFIG REQUIRED)
 endif()

@@ -2,7 +2,6 @@ add_library(blockscale_format
   format/option_text.cc format/options.cc format/scale_layout.cc
   format/shape.cc format/status.cc format/storage.cc)
 target_include_directories(blockscale_format PUBLIC ${PROJECT_SOURCE_DIR})
-target_compile_features(blockscale_format PUBLIC cxx_std_20)
 # The byte contract rounds after every operation, and the rules are inline.
 target_compile_options(blockscale_format PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 target_link_libraries(blockscale_format PUBLIC absl::status absl::statusor absl::strings)
@@ -22,3 +21,19 @@ target_compile_options(blockscale_cpu PRIVATE -fno-trapping-math -fopenmp-simd)
 
 add_library(blockscale_devices devices.cc)
 target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)
+
+# The tests build these again for the emulator.
+set(gpu_sources
+  amax.cu dequantize_rows.cu gemm_tiles.cu quantize_rows.cu quantize_tiles.cu runs.cu
+  gpu_backend.cc gpu_stream.cc memory_pool.cc)
+list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/)
+set(BLOCKSCALE_GPU_SOURCES ${gpu_sources} PARENT_SCOPE)
+
+if(BLOCKSCALE_WITH_CUDA)
+  add_library(blockscale_cuda ${gpu_sources})
+  target_compile_options(blockscale_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${BLOCKSCALE_NVCC_FLAGS}>")
+  # The static runtime finds the driver when first used, so the server starts without one.
+  target_link_libraries(blockscale_cuda PUBLIC blockscale_kernels PRIVATE CUDA::cudart_static)
+  target_link_libraries(blockscale_devices PRIVATE blockscale_cuda)
+  target_compile_definitions(blockscale_devices PRIVATE BLOCKSCALE_WITH_CUDA)
+endif()

@@ -10,9 +10,9 @@
 namespace blockscale {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(const std::string& vendor) {
+absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(const std::string& vendor, [[maybe_unused]] const DeviceOptions& options) {
 #ifdef BLOCKSCALE_WITH_CUDA
-  if (vendor == "cuda") return NewGpuBackend();
+  if (vendor == "cuda") return NewGpuBackend(options.pooled_bytes);
 #endif
   return absl::UnavailableError(absl::StrCat("this build has no ", vendor, " back end"));
 }
@@ -20,16 +20,16 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(const std::string& vendor) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(const std::string& device,
-                                                    std::string* why_not_gpu) {
+                                                    const DeviceOptions& options) {
   if (device == "cpu") return NewCpuBackend();
   if (device == "reference") return NewReferenceBackend();
-  if (device == "cuda" || device == "hip") return Within("device " + device, OpenGpu(device));
+  if (device == "cuda" || device == "hip") return Within("device " + device, OpenGpu(device, options));
   if (device != "auto") {
     return Invalid("device ", Quoted(device), " is not one of auto, cpu, cuda, hip, reference");
   }
-  absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu("cuda");
+  absl::StatusOr<std::unique_ptr<Backend>> gpu = OpenGpu("cuda", options);
   if (gpu.ok()) return gpu;
-  if (why_not_gpu != nullptr) *why_not_gpu = std::string(gpu.status().message());
+  if (options.on_no_gpu) options.on_no_gpu(gpu.status());
   return NewCpuBackend();
 }
 

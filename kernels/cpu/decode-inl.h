@@ -6,8 +6,6 @@
 #define BLOCKSCALE_CPU_DECODE_INL_H_
 #endif
 
-#include <bit>
-
 #include "kernels/cpu/scales-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,7 +21,7 @@ class LineDecoder {
       : recipe_(recipe),
         plane_(plane),
         spec_(SpecOf(recipe.element)),
-        block_shift_(std::countr_zero<unsigned>(BlockLength(recipe.block))) {
+        block_shift_(BlockShift(recipe.block)) {
     for (uint32_t code = 0; code < 8; ++code) small_values_[code] = ToBf16(Decode(spec_, code));
   }
 

@@ -38,13 +38,6 @@ HWY_INLINE void InLanes(int64_t count, Body body) {
   for (int64_t i = 0; i < count; ++i) body(i);
 }
 
-template <typename Visitor>
-HWY_INLINE auto WithDType(DType dtype, const Visitor& visit) {
-  if (dtype == DType::kBf16) return visit(std::integral_constant<DType, DType::kBf16>{});
-  if (dtype == DType::kFp16) return visit(std::integral_constant<DType, DType::kFp16>{});
-  return visit(std::integral_constant<DType, DType::kFp32>{});
-}
-
 #if BS_CPU_HAS_VECTORS
 
 inline constexpr hn::ScalableTag<uint8_t> kU8;

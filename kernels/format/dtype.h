@@ -2,6 +2,8 @@
 // that outputs are the same bytes on every device.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/format/portable.h"
 
 namespace blockscale {
@@ -12,6 +14,14 @@ inline constexpr uint16_t kBf16Nan = 0x7FC0;
 inline constexpr uint16_t kFp16Nan = 0x7E00;
 
 BS_INLINE constexpr int64_t SizeOf(DType dtype) { return dtype == DType::kFp32 ? 4 : 2; }
+
+// Calls `visit` with the dtype as a compile-time constant. For host code.
+template <typename Visitor>
+[[gnu::always_inline]] inline auto WithDType(DType dtype, const Visitor& visit) {
+  if (dtype == DType::kBf16) return visit(std::integral_constant<DType, DType::kBf16>{});
+  if (dtype == DType::kFp16) return visit(std::integral_constant<DType, DType::kFp16>{});
+  return visit(std::integral_constant<DType, DType::kFp32>{});
+}
 
 BS_INLINE float LargestFinite(DType dtype) {
   if (dtype == DType::kFp16) return 65504.0F;

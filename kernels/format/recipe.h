@@ -64,10 +64,12 @@ struct Recipe {
 
 // A "line" is what blocks run along: a row of the input rowwise, a column of it columnwise.
 // A block covers BlockLength elements of each of BlockLines lines.
-BS_INLINE constexpr int BlockLength(Block block) {
-  if (block == Block::k1x32) return 32;
-  return block == Block::k1x16 || block == Block::k16x16 ? 16 : 128;
+BS_INLINE constexpr int BlockShift(Block block) {
+  if (block == Block::k1x32) return 5;
+  return block == Block::k1x16 || block == Block::k16x16 ? 4 : 7;
 }
+
+BS_INLINE constexpr int BlockLength(Block block) { return 1 << BlockShift(block); }
 
 BS_INLINE constexpr int BlockLines(Block block) {
   return block == Block::k128x128 || block == Block::k16x16 ? BlockLength(block) : 1;

@@ -41,10 +41,15 @@ BS_INLINE float AmaxTerm(NonFiniteRule rule, float value, bool global) {
   return IsNan(value) ? 0 : FloatOf(kInfinityBits);
 }
 
+// Whether the NVFP4 global scale is stored as the maximum itself.
+BS_INLINE constexpr bool StoresAmax(const Recipe& recipe) {
+  return recipe.scale_rule == ScaleRule::kNvTe;
+}
+
 // The NVFP4 global scale that the peer stores for a tensor or row whose maximum is `amax`.
 BS_INLINE float GlobalScaleOf(const Recipe& recipe, DType input_dtype, float amax) {
   const float range = 6 * recipe.e4m3_max;
-  if (recipe.scale_rule == ScaleRule::kNvTe) return amax;
+  if (StoresAmax(recipe)) return amax;
   if (recipe.scale_rule == ScaleRule::kNvCompressedTensors) {
     const float scale = RoundTo(input_dtype, RoundTo(input_dtype, 1 / amax) * range);
     return IsFinite(scale) && scale != 0 ? scale : 1;
@@ -54,6 +59,16 @@ BS_INLINE float GlobalScaleOf(const Recipe& recipe, DType input_dtype, float ama
 }
 
 // `global` is the stored global scale, and is not read if the recipe has none.
+BS_INLINE void SetGlobalScale(const Recipe& recipe, float global, ScaleContext& context) {
+  if (recipe.format != Format::kNvfp4) return;
+  const bool stores_amax = StoresAmax(recipe);
+  const float neutral = stores_amax ? context.range : 1;
+  context.global = recipe.global_scale == GlobalScale::kNone ? neutral : global;
+  const float encode = Smaller(context.range / context.global, kFloatMax);
+  context.encode = context.global == 0 || encode == 0 ? 1 : encode;
+  context.decode = 1 / (stores_amax ? context.encode : context.global);
+}
+
 BS_INLINE ScaleContext MakeScaleContext(const Recipe& recipe, DType input_dtype, float global) {
   ScaleContext context{};
   context.element = SpecOf(recipe.element);
@@ -63,15 +78,8 @@ BS_INLINE ScaleContext MakeScaleContext(const Recipe& recipe, DType input_dtype,
   context.input_dtype = input_dtype;
   context.pow2_scales = recipe.pow2_scales;
   context.poison = recipe.non_finite == NonFiniteRule::kPoisonBlock;
-  if (recipe.format != Format::kNvfp4) return context;
-
-  const bool stores_amax = recipe.scale_rule == ScaleRule::kNvTe;
   context.range = 6 * recipe.e4m3_max;
-  const float neutral = stores_amax ? context.range : 1;
-  context.global = recipe.global_scale == GlobalScale::kNone ? neutral : global;
-  const float encode = Smaller(context.range / context.global, kFloatMax);
-  context.encode = context.global == 0 || encode == 0 ? 1 : encode;
-  context.decode = 1 / (stores_amax ? context.encode : context.global);
+  SetGlobalScale(recipe, global, context);
   return context;
 }
 
@@ -190,7 +198,7 @@ BS_INLINE float DequantizeFactor(const Recipe& recipe, float block_scale, float 
   if (recipe.global_scale == GlobalScale::kNone) return block_scale;
   if (recipe.scale_rule == ScaleRule::kNvCompressedTensors) return block_scale / global;
   const float product = block_scale * global;
-  if (recipe.scale_rule != ScaleRule::kNvTe) return product;
+  if (!StoresAmax(recipe)) return product;
   // Transformer Engine's order overflows for maxima above 7e35, where the other order does not.
   const float inverse_range = 1 / (6 * recipe.e4m3_max);
   return IsFinite(product) ? product * inverse_range : block_scale * (global * inverse_range);

@@ -56,8 +56,7 @@ BS_INLINE uint32_t CodeAt(Element element, const Plane& plane, int64_t line, int
 
 // The DequantizeFactor of the block that holds element `i` of a line.
 BS_INLINE float FactorAt(const Recipe& recipe, const Plane& plane, int64_t line, int64_t i) {
-  const int length = BlockLength(recipe.block);
-  const int64_t block = i >> (length == 16 ? 4 : length == 32 ? 5 : 7);
+  const int64_t block = i >> BlockShift(recipe.block);
   const uint32_t stored = LoadScale(plane.map, plane.scales, ScaleIndex(plane.map, line, block));
   return DequantizeFactor(recipe, DecodeScale(recipe.format, stored),
                           GlobalScaleAt(recipe, plane, line));

@@ -8,8 +8,6 @@ namespace blockscale {
 
 Backend& DeviceUnderTest();
 
-// How many cases a property test draws, given the number that suits a real device.
-int CaseCount(int on_real_device);
 
 // If not empty, the one kernel to test.
 const std::string& OnlyKernel();

@@ -22,7 +22,7 @@ std::set<std::string> KernelNames() {
 }
 
 int Run(const std::vector<std::string>& arguments) {
-  auto opened = OpenDevice(arguments.empty() ? "cpu" : arguments[0]);
+  auto opened = OpenDevice(arguments.empty() ? "cpu" : arguments[0], {.pooled_bytes = 0});
   if (!opened.ok()) {
     std::cerr << opened.status().message() << "\n";
     return 1;
@@ -47,7 +47,6 @@ int Run(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Backend& DeviceUnderTest() { return *backend; }
-int CaseCount(int on_real_device) { return on_real_device; }
 const std::string& OnlyKernel() { return only_kernel; }
 
 }  // namespace blockscale

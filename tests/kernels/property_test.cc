@@ -13,7 +13,7 @@ Shape AnyShape(Random& random) {
 
 // Calls `test` with seeded cases until one fails.
 void ForEachCase(int count, const std::function<void(Random&, const Recipe&, const HostTensor&)>& test) {
-  for (int seed = 0; seed < CaseCount(count) && !testing::Test::HasFailure(); ++seed) {
+  for (int seed = 0; seed < count && !testing::Test::HasFailure(); ++seed) {
     Random random(seed);
     const Recipe recipe = RandomRecipe(random);
     const HostTensor input = RandomInput(random, recipe, AnyShape(random));
@@ -127,7 +127,7 @@ TEST(Property, RelayoutEqualsQuantizingIntoThatLayout) {
 }
 
 TEST(Property, GemmOfAnyPairIsWithinItsBound) {
-  for (int seed = 0; seed < CaseCount(160) && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 160 && !HasFailure(); ++seed) {
     Random random(seed);
     const int64_t depth = ExtentOf(RandomShape(random, {1, 700})).columns;
     const auto operand = [&](int64_t most_rows) {

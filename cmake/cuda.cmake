@@ -1,0 +1,28 @@
+# Turns CUDA on if nvcc is found, and sets BLOCKSCALE_WITH_CUDA.
+option(BLOCKSCALE_CUDA "Build the CUDA back end if nvcc is found" ON)
+set(BLOCKSCALE_WITH_CUDA OFF)
+
+if(BLOCKSCALE_CUDA)
+  find_package(CUDAToolkit 12.0 QUIET)
+endif()
+if(NOT BLOCKSCALE_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
+  message(STATUS "Building without the CUDA back end (it needs nvcc 12.0 or later)")
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  # The PTX of sm_80 serves chips that have no code of their own here.
+  set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90a-real)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100a-real 120a-real)
+  endif()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+enable_language(CUDA)
+set(BLOCKSCALE_WITH_CUDA ON)
+message(STATUS "Building the CUDA back end for ${CMAKE_CUDA_ARCHITECTURES}")
+
+# CMake 3.25 does not know nvcc's C++20. The byte contract forbids fused multiply-adds.
+set(BLOCKSCALE_NVCC_FLAGS -std=c++20 --fmad=false -Xcompiler=-ffp-contract=off)

@@ -1,0 +1,93 @@
+#include "kernels/gpu/gpu_backend.h"
+
+#include "kernels/gpu/gpu_stream.h"
+#include "kernels/gpu/launchers.h"
+
+namespace blockscale {
+namespace gpu {
+namespace {
+
+bool QuantizesByRows(const QuantizeArgs& args) {
+  return IsPlain(args) && !Has(args.recipe, Direction::kColumnwise) &&
+         BlockLines(args.recipe.block) == 1 && FitsRowKernels(args.input);
+}
+
+bool DequantizesByRows(const DequantizeArgs& args) {
+  return args.plane.direction == Direction::kRowwise && FitsRowKernels(args.output);
+}
+
+bool ScansByRows(const AmaxArgs& args) {
+  return args.direction == Direction::kRowwise && args.scope == AmaxScope::kTensor &&
+         FitsRowKernels(args.input);
+}
+
+void AddKernels(Backend& backend) {
+  for (const Casts casts : {Casts::kHardware, Casts::kSoftware}) {
+    const std::string suffix = casts == Casts::kHardware ? "" : "-soft";
+    backend.kernels<QuantizeArgs>().emplace_back("gpu-rows" + suffix, std::bind_front(QuantizeRows, casts), QuantizesByRows);
+    backend.kernels<QuantizeArgs>().emplace_back("gpu-tiles" + suffix, std::bind_front(QuantizeTiles, casts));
+    backend.kernels<DequantizeArgs>().emplace_back("gpu-rows" + suffix, std::bind_front(DequantizeRows, casts), DequantizesByRows);
+  }
+  backend.kernels<DequantizeArgs>().emplace_back("gpu-runs", DequantizeRuns);
+  backend.kernels<AmaxArgs>().emplace_back("gpu-rows", AmaxRows, ScansByRows);
+  backend.kernels<AmaxArgs>().emplace_back("gpu-runs", AmaxRuns);
+  backend.kernels<MeasureArgs>().emplace_back("gpu-runs", MeasureRuns);
+  backend.kernels<MergeArgs>().emplace_back("gpu-runs", MergeRuns);
+  backend.kernels<GemmArgs>().emplace_back("gpu-tiles", GemmTiles);
+}
+
+class GpuBackend : public Backend {
+ public:
+  GpuBackend(const DeviceProperties& chip, int64_t pooled_bytes)
+      : info_{.backend = kVendor, .name = chip.name, .memory_bytes = static_cast<int64_t>(chip.totalGlobalMem)},
+        multiprocessors_(chip.multiProcessorCount),
+        device_(Allocator(BS_GPU(Malloc)), [](void* memory) { std::ignore = BS_GPU(Free)(memory); }, pooled_bytes),
+        pinned_(Allocator(AllocatePinned), [](void* memory) { std::ignore = FreePinned(memory); }, pooled_bytes) {
+    for (const Format format : {Format::kMxfp8, Format::kMxfp4, Format::kNvfp4, Format::kFp8Block}) {
+      info_.scales_natively[format] = ScalesNatively(chip, format);
+    }
+    AddKernels(*this);
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+    return GpuStream::New(errors_, pinned_, multiprocessors_);
+  }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return device_.Take(bytes); }
+  std::map<std::string, int64_t> MemoryByPool() const override {
+    return {{"device", device_.held_bytes()}, {"pinned", pinned_.held_bytes()}};
+  }
+  bool broken() const override { return errors_.broken(); }
+
+ private:
+  MemoryPool::Allocator Allocator(BS_GPU(Error_t) (*allocate)(void**, size_t)) {
+    return [this, allocate](int64_t bytes) -> absl::StatusOr<void*> {
+      void* memory = nullptr;
+      BS_RETURN_IF_ERROR(errors_.Check(allocate(&memory, bytes), "allocating"));
+      return memory;
+    };
+  }
+
+  DeviceInfo info_;
+  int multiprocessors_;
+  ErrorWatch errors_;
+  MemoryPool device_;
+  MemoryPool pinned_;
+};
+
+}  // namespace
+}  // namespace gpu
+
+absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes) {
+  gpu::DeviceProperties chip{};
+  if (const auto error = BS_GPU(GetDeviceProperties)(&chip, 0); error != BS_GPU(Success)) {
+    return absl::UnavailableError(
+        absl::StrCat("no GPU with a working driver was found (", BS_GPU(GetErrorString)(error), ")"));
+  }
+  if (const std::string reason = gpu::WhyUnsupported(chip); !reason.empty()) {
+    return absl::UnavailableError(absl::StrCat(chip.name, " is not supported: ", reason));
+  }
+  return std::make_unique<gpu::GpuBackend>(chip, pooled_bytes);
+}
+
+}  // namespace blockscale

@@ -1,0 +1,12 @@
+// The GPU back end, on the first visible device.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace blockscale {
+
+// UNAVAILABLE, with the reason, if there is no driver or no supported device. Up to `pooled_bytes`
+// of freed device memory, and as much pinned memory, is kept for reuse.
+absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes);
+
+}  // namespace blockscale

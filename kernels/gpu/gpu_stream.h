@@ -1,0 +1,57 @@
+// A GPU stream, with the pinned buffers that its host copies pass through.
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/gpu/memory_pool.h"
+#include "kernels/gpu/vendor.h"
+
+namespace blockscale::gpu {
+
+// Turns runtime errors into statuses, and remembers one that has killed the context.
+class ErrorWatch {
+ public:
+  absl::Status Check(BS_GPU(Error_t) error, const char* doing);
+  bool broken() const { return broken_; }
+
+ private:
+  std::atomic<bool> broken_ = false;
+};
+
+class GpuStream : public Stream {
+ public:
+  static absl::StatusOr<std::unique_ptr<Stream>> New(ErrorWatch& errors, MemoryPool& pinned,
+                                                     int multiprocessors);
+  GpuStream(ErrorWatch& errors, int multiprocessors)
+      : errors_(errors), multiprocessors_(multiprocessors) {}
+  GpuStream(const GpuStream&) = delete;
+  GpuStream& operator=(const GpuStream&) = delete;
+  ~GpuStream() override;
+
+  absl::Status CopyIn(uint8_t* device, const uint8_t* host, int64_t bytes) override;
+  absl::Status CopyOut(uint8_t* host, const uint8_t* device, int64_t bytes) override;
+  absl::Status Copy(uint8_t* to, const uint8_t* from, int64_t bytes) override;
+  absl::Status Zero(uint8_t* device, int64_t bytes) override;
+  absl::Status Synchronize() override;
+
+  BS_GPU(Stream_t) handle() const { return handle_; }
+  int multiprocessors() const { return multiprocessors_; }
+  absl::Status Check(BS_GPU(Error_t) error, const char* doing) { return errors_.Check(error, doing); }
+
+ private:
+  // While the bus moves one slot, the host fills or empties the other.
+  struct Slot {
+    Buffer pinned;
+    BS_GPU(Event_t) moved = nullptr;
+  };
+
+  absl::Status Move(Slot& slot, uint8_t* to, const uint8_t* from, int64_t bytes);
+  absl::Status Await(const Slot& slot);
+
+  ErrorWatch& errors_;
+  int multiprocessors_;
+  BS_GPU(Stream_t) handle_ = nullptr;
+  Slot slots_[2];
+  int next_slot_ = 0;
+};
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,73 @@
+// Launching a kernel, and finding a thread's share of the work.
+#pragma once
+
+#include "kernels/gpu/gpu_stream.h"
+#include "kernels/gpu/launchers.h"
+
+namespace blockscale::gpu {
+
+// Every kernel runs this many threads to a block: whole waves at wave size 32 and 64.
+inline constexpr int kThreads = 256;
+
+template <typename Parameters>
+absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks, Parameters parameters,
+                    int shared_bytes = 0) {
+  auto& gpu = static_cast<GpuStream&>(stream);
+  if (blocks > INT32_MAX) return Invalid("the tensor needs more blocks than one launch can have");
+  if (shared_bytes > 48 * 1024) {
+    BS_RETURN_IF_ERROR(gpu.Check(
+        BS_GPU(FuncSetAttribute)(kernel, BS_GPU(FuncAttributeMaxDynamicSharedMemorySize), shared_bytes),
+        "reserving shared memory"));
+  }
+  void* pointers[] = {&parameters};
+  return gpu.Check(BS_GPU(LaunchKernel)(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads),
+                                        pointers, shared_bytes, gpu.handle()),
+                   "launching a kernel");
+}
+
+// Enough blocks to fill the chip, for a kernel that strides over `items`.
+inline int64_t StridingBlocks(Stream& stream, int64_t items) {
+  return Smaller<int64_t>(CeilDiv(items, kThreads), int64_t{8} * static_cast<GpuStream&>(stream).multiprocessors());
+}
+
+BS_DEVICE int64_t ThreadInGrid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+BS_DEVICE int64_t ThreadsInGrid() { return int64_t{gridDim.x} * kThreads; }
+
+// Numbers the equal pieces of a matrix's rows in order, and maps a number back with a multiply
+// where a division would cost more than the piece.
+class RowPieces {
+ public:
+  // Rows are padded to `row_multiple` elements. REQUIRES: FitsRowKernels.
+  RowPieces(const MatrixView& matrix, int piece_length, int row_multiple)
+      : length_(piece_length), per_row_(RoundUp(matrix.columns, row_multiple) / piece_length), count_(matrix.rows * per_row_) {
+    while (uint64_t{1} << (shift_ - 31) < per_row_) ++shift_;
+    reciprocal_ = ((uint64_t{1} << shift_) + per_row_ - 1) / per_row_;
+  }
+
+  struct Place {
+    int64_t row;
+    int64_t column;
+  };
+
+  BS_INLINE uint32_t count() const { return count_; }
+  // Past count(), the row is past the matrix.
+  BS_DEVICE Place At(uint32_t piece) const {
+    const auto row = static_cast<uint32_t>((uint64_t{piece} * reciprocal_) >> shift_);
+    return {row, int64_t{piece - row * per_row_} * length_};
+  }
+
+ private:
+  int length_;
+  uint32_t per_row_;
+  uint32_t count_;
+  uint32_t reciprocal_ = 0;
+  int shift_ = 31;
+};
+
+// The largest `bits` of each aligned group of `lanes`, in all of them. Every lane must call it.
+BS_DEVICE uint32_t MaxOverLanes(uint32_t bits, int lanes) {
+  for (int mask = lanes / 2; mask > 0; mask /= 2) bits = Larger(bits, ShuffleXor(bits, mask));
+  return bits;
+}
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,34 @@
+// The host entry of each GPU kernel.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace blockscale::gpu {
+
+// Whether a kernel may use the chip's FP8 and FP4 conversions. Each kernel is listed both ways, so
+// that a chip whose conversions fail the self-test is still served.
+enum class Casts : uint8_t { kHardware, kSoftware };
+
+// Round to nearest even, with maxima from the input and one candidate scale.
+inline bool IsPlain(const QuantizeArgs& args) {
+  const Recipe& recipe = args.recipe;
+  return recipe.rounding == Rounding::kNearestEven && recipe.four_over_six == FourOverSix::kOff &&
+         args.rowwise.block_amax == nullptr && args.columnwise.block_amax == nullptr;
+}
+
+// The "rows" kernels number their pieces of work in 32 bits.
+inline bool FitsRowKernels(const MatrixView& matrix) {
+  return matrix.rows * RoundUp(matrix.columns, 128) < (int64_t{1} << 33);
+}
+
+absl::Status QuantizeRows(Casts casts, Stream& stream, const QuantizeArgs& args);
+absl::Status QuantizeTiles(Casts casts, Stream& stream, const QuantizeArgs& args);
+absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& args);
+absl::Status DequantizeRuns(Stream& stream, const DequantizeArgs& args);
+absl::Status AmaxRows(Stream& stream, const AmaxArgs& args);
+absl::Status AmaxRuns(Stream& stream, const AmaxArgs& args);
+absl::Status MeasureRuns(Stream& stream, const MeasureArgs& args);
+absl::Status MergeRuns(Stream& stream, const MergeArgs& args);
+absl::Status GemmTiles(Stream& stream, const GemmArgs& args);
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,120 @@
+// Consecutive elements as the 32-bit words that hold them, moved 16 bytes at a time.
+#pragma once
+
+#include "kernels/format/views.h"
+#include "kernels/gpu/vendor.h"
+
+namespace blockscale::gpu {
+
+template <int kCount>
+struct Words {
+  static constexpr int kBytes = 4 * kCount;
+  static constexpr int kAlignment = Smaller(kBytes, 16);
+  using Vector = std::conditional_t<kCount == 1, uint32_t, std::conditional_t<kCount == 2, uint2, uint4>>;
+
+  uint32_t at[kCount];
+
+  static BS_DEVICE bool IsWhole(const uint8_t* address, int64_t bytes) {
+    return bytes >= kBytes && reinterpret_cast<uintptr_t>(address) % kAlignment == 0;
+  }
+
+  // REQUIRES: IsWhole.
+  BS_DEVICE void LoadWhole(const uint8_t* address, int first_vector = 0, int vectors = kBytes / kAlignment) {
+    BS_UNROLL
+    for (int i = 0; i < vectors; ++i) {
+      const Vector vector = reinterpret_cast<const Vector*>(address)[i];
+      memcpy(&at[(first_vector + i) * kAlignment / 4], &vector, sizeof vector);
+    }
+  }
+
+  BS_DEVICE void StoreWhole(uint8_t* address) const {
+    BS_UNROLL
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      Vector vector;
+      memcpy(&vector, &at[i * kAlignment / 4], sizeof vector);
+      reinterpret_cast<Vector*>(address)[i] = vector;
+    }
+  }
+
+  // Reads at most `bytes`, which may be 0 or less, in Units; the rest is zero.
+  template <typename Unit>
+  BS_DEVICE void Load(const uint8_t* base, int64_t offset, int64_t bytes) {
+    constexpr int kSize = sizeof(Unit);
+    if (bytes > 0 && IsWhole(base + offset, bytes)) return LoadWhole(base + offset);
+    const int count = static_cast<int>(Smaller<int64_t>(Larger<int64_t>(bytes, 0), kBytes));
+    BS_UNROLL
+    for (uint32_t& word : at) word = 0;
+    BS_UNROLL
+    for (int i = 0; i < kBytes; i += kSize) {
+      if (i < count) at[i / 4] |= uint32_t{LoadAt<Unit>(base + offset + i, 0)} << (i % 4 * 8);
+    }
+  }
+
+  // Writes at most `bytes`.
+  template <typename Unit>
+  BS_DEVICE void Store(uint8_t* address, int64_t bytes) const {
+    constexpr int kSize = sizeof(Unit);
+    if (IsWhole(address, bytes)) return StoreWhole(address);
+    const int count = static_cast<int>(Smaller<int64_t>(bytes, kBytes));
+    BS_UNROLL
+    for (int i = 0; i < kBytes; i += kSize) {
+      if (i < count) StoreAt(address + i, 0, static_cast<Unit>(at[i / 4] >> (i % 4 * 8)));
+    }
+  }
+};
+
+// kLength elements of an unquantized row.
+template <DType kDType, int kLength>
+struct Elements : Words<kLength * SizeOf(kDType) / 4> {
+  static constexpr int kSize = SizeOf(kDType);
+  using Unit = std::conditional_t<kSize == 4, uint32_t, uint16_t>;
+
+  // Zero outside the matrix.
+  BS_DEVICE void LoadFrom(const MatrixView& matrix, int64_t row, int64_t column) {
+    const int64_t count = row < matrix.rows ? matrix.columns - column : 0;
+    this->template Load<Unit>(matrix.data, (row * matrix.row_stride + column) * kSize, count * kSize);
+  }
+
+  static BS_DEVICE float Widen(Unit bits) {
+    if constexpr (kDType == DType::kFp32) return FloatOf(bits);
+    return kDType == DType::kBf16 ? FromBf16(bits) : WidenFp16Pair(bits).x;
+  }
+
+  BS_DEVICE float operator[](int i) const {
+    if constexpr (kSize == 4) return Widen(this->at[i]);
+    const uint32_t word = this->at[i / 2];
+    if (kDType == DType::kBf16 && i % 2 == 1) return FloatOf(word & 0xFFFF0000);
+    return Widen(static_cast<Unit>(word >> (i % 2 * 16)));
+  }
+
+  // NaN if any is.
+  BS_DEVICE float LargestMagnitude() const {
+    uint32_t largest = 0;
+    BS_UNROLL
+    for (const uint32_t word : this->at) {
+      largest = kSize == 4 ? Larger(largest, word & kMagnitudeMask) : MaxOfHalves(largest, word & 0x7FFF7FFF);
+    }
+    return Widen(static_cast<Unit>(kSize == 4 ? largest : Larger(largest >> 16, largest & 0xFFFF)));
+  }
+};
+
+// The largest AmaxTerm of `values`, whose largest magnitude is `largest`. Raises the flag for a
+// value that the rule rejects.
+template <int kLength, typename Values>
+BS_DEVICE float AmaxOf(const Values& values, float largest, NonFiniteRule rule, bool global, uint32_t* non_finite) {
+  if (IsFinite(largest)) return largest;
+  if (rule == NonFiniteRule::kReject) *non_finite = 1;
+  float amax = 0;
+  BS_UNROLL
+  for (int i = 0; i < kLength; ++i) amax = Larger(amax, AmaxTerm(rule, values[i], global));
+  return amax;
+}
+
+BS_DEVICE float LargestMagnitude(const float (&run)[kRunLength]) {
+  uint32_t largest = 0;
+  BS_UNROLL
+  for (const float value : run) largest = Larger(largest, MagnitudeBits(value));
+  return FloatOf(largest);
+}
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,193 @@
+// Stands in for the CUDA headers when kernels/gpu is compiled for the emulator. Streams defer their
+// work until it is waited for, as real ones may, so a missing wait gives wrong bytes.
+#pragma once
+
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+
+#include "kernels/format/element.h"
+#include "tests/emulator/emulator.h"
+
+// NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): the vendor's names.
+#define BLOCKSCALE_EMULATOR
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __launch_bounds__(...)
+#define threadIdx emulator::position.thread
+#define blockIdx emulator::position.block
+#define gridDim emulator::position.blocks
+#define warpSize emulator::wave_size
+
+struct dim3 {
+  explicit dim3(unsigned size) : x(size) {}
+  unsigned x;
+};
+struct alignas(8) uint2 { uint32_t x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct float2 { float x, y; };
+struct __half2_raw { uint16_t x, y; };
+using __nv_bfloat162_raw = __half2_raw;
+
+inline void __syncthreads() { emulator::Barrier(); }
+
+template <typename T>
+T __shfl_xor_sync(uint32_t /*members*/, T value, int lane_mask) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = emulator::ShuffleXor(bits, lane_mask);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <typename T>
+void atomicAdd(T* address, T value) { *address += value; }
+template <typename T>
+void atomicMax(T* address, T value) {
+  auto* bytes = reinterpret_cast<uint8_t*>(address);
+  blockscale::StoreAt(bytes, 0, std::max(blockscale::LoadAt<T>(bytes, 0), value));
+}
+
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
+  return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a & 0xFFFF0000, b & 0xFFFF0000);
+}
+
+// The conversions, by our own codecs; vendor_casts_test holds those to the toolkit's.
+inline constexpr auto __NV_E4M3 = blockscale::Element::kE4M3;
+inline constexpr auto __NV_E5M2 = blockscale::Element::kE5M2;
+inline constexpr auto __NV_E2M1 = blockscale::Element::kE2M1;
+inline constexpr int __NV_SATFINITE = 1;
+inline constexpr int cudaRoundNearest = 0;
+
+inline float2 __half22float2(__half2_raw pair) { return {blockscale::FromFp16(pair.x), blockscale::FromFp16(pair.y)}; }
+inline __half2_raw __float22half2_rn(float2 pair) { return {blockscale::ToFp16(pair.x), blockscale::ToFp16(pair.y)}; }
+inline __half2_raw __float22bfloat162_rn(float2 pair) { return {blockscale::ToBf16(pair.x), blockscale::ToBf16(pair.y)}; }
+inline uint32_t __nv_cvt_float2_to_fp8x2(float2 pair, int /*saturation*/, blockscale::Element element) {
+  return Encode(SpecOf(element), pair.x) | (Encode(SpecOf(element), pair.y) << 8);
+}
+inline uint32_t __nv_cvt_float2_to_fp4x2(float2 pair, blockscale::Element element, int /*rounding*/) {
+  return Encode(SpecOf(element), pair.x) | (Encode(SpecOf(element), pair.y) << 4);
+}
+inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(uint16_t codes, blockscale::Element element) {
+  return __float22half2_rn({Decode(SpecOf(element), codes & 0xFF), Decode(SpecOf(element), codes >> 8)});
+}
+inline __half2_raw __nv_cvt_fp4x2_to_halfraw2(uint8_t codes, blockscale::Element element) {
+  return __float22half2_rn({Decode(SpecOf(element), codes & 0xF), Decode(SpecOf(element), codes >> 4)});
+}
+
+enum cudaError_t : uint8_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorInvalidValue, cudaErrorIllegalAddress };
+inline constexpr int cudaStreamNonBlocking = 1;
+inline constexpr int cudaEventDisableTiming = 2;
+inline constexpr int cudaMemcpyDefault = 4;
+inline constexpr int cudaFuncAttributeMaxDynamicSharedMemorySize = 8;
+
+struct cudaDeviceProp {
+  char name[16] = "emulator";
+  size_t totalGlobalMem = size_t{1} << 30;
+  int major = 9;
+  int multiProcessorCount = 1;
+};
+
+namespace emulator {
+
+// What every wait reports from now on, as after a fault in a kernel.
+inline cudaError_t sticky_error = cudaSuccess;
+
+struct Queue {
+  std::deque<std::function<void()>> pending;
+  uint64_t finished = 0;
+
+  cudaError_t Add(std::function<void()> work) {
+    pending.push_back(std::move(work));
+    return cudaSuccess;
+  }
+  uint64_t Mark() const { return finished + pending.size(); }
+  cudaError_t RunUpTo(uint64_t mark) {
+    for (; finished < mark; ++finished, pending.pop_front()) pending.front()();
+    return sticky_error;
+  }
+};
+
+struct Event {
+  Queue* queue = nullptr;
+  uint64_t mark = 0;
+};
+
+}  // namespace emulator
+
+using cudaStream_t = emulator::Queue*;
+using cudaEvent_t = emulator::Event*;
+
+inline const char* cudaGetErrorString(cudaError_t /*error*/) { return "emulated failure"; }
+inline cudaError_t cudaGetLastError() { return emulator::sticky_error; }
+inline cudaError_t cudaDeviceSynchronize() { return emulator::sticky_error; }
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*device*/) {
+  *chip = {};
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  if (bytes > cudaDeviceProp{}.totalGlobalMem || posix_memalign(memory, 256, bytes) != 0) return cudaErrorMemoryAllocation;
+  memset(*memory, 0xFF, bytes);
+  return cudaSuccess;
+}
+inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
+  return posix_memalign(memory, 256, bytes) == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+inline cudaError_t cudaFree(void* memory) {
+  free(memory);
+  return cudaSuccess;
+}
+inline cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
+
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int /*flags*/) {
+  *stream = new emulator::Queue;
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  delete stream;
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return stream->RunUpTo(stream->Mark()); }
+
+inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) {
+  *event = new emulator::Event;
+  return cudaSuccess;
+}
+inline cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *event = {stream, stream->Mark()};
+  return cudaSuccess;
+}
+inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return event->queue == nullptr ? emulator::sticky_error : event->queue->RunUpTo(event->mark);
+}
+
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/, cudaStream_t stream) {
+  return stream->Add([=] { memcpy(to, from, bytes); });
+}
+inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
+  return stream->Add([=] { memset(to, byte, bytes); });
+}
+
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, int /*attribute*/, int bytes) {
+  return bytes <= 64 * 1024 ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+template <typename Parameters>
+cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, void** pointers, size_t shared_bytes, cudaStream_t stream) {
+  if (blocks.x == 0) return cudaErrorInvalidValue;
+  return stream->Add([=, parameters = *static_cast<Parameters*>(pointers[0])] {
+    emulator::RunGrid(blocks.x, threads.x, shared_bytes, [&] { kernel(parameters); });
+  });
+}
+// NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)

@@ -1,0 +1,25 @@
+// Runs the device suites on the emulated GPU. Usage: emulator_test [gtest flags] WAVE_SIZE
+#include "kernels/gpu/gpu_backend.h"
+#include "tests/emulator/emulator.h"
+#include "tests/kernels/device.h"
+
+namespace blockscale {
+
+Backend& DeviceUnderTest() {
+  static const std::unique_ptr<Backend> backend = Must(NewGpuBackend(0));
+  return *backend;
+}
+
+
+const std::string& OnlyKernel() {
+  static const std::string none;
+  return none;
+}
+
+}  // namespace blockscale
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  emulator::wave_size = argc > 1 && std::string(argv[1]) == "64" ? 64 : 32;
+  return RUN_ALL_TESTS();
+}
