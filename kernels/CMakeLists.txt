@@ -1,6 +1,7 @@
 add_library(blockscale_format
-  format/option_text.cc format/options.cc format/scale_layout.cc
-  format/shape.cc format/status.cc format/storage.cc)
+  format/band.cc format/maxima.cc format/option_text.cc format/options.cc format/peers.cc
+  format/scale_layout.cc format/shape.cc format/shard.cc format/status.cc format/storage.cc
+  format/tensor.cc)
 target_include_directories(blockscale_format PUBLIC ${PROJECT_SOURCE_DIR})
 # The byte contract rounds after every operation, and the rules are inline.
 target_compile_options(blockscale_format PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)

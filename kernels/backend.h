@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <tuple>
 
@@ -62,8 +63,12 @@ struct DeviceInfo {
   std::string name;
   int64_t memory_bytes = 0;
   bool shares_host_memory = false;  // Kernels take host pointers, so nothing needs staging.
-  std::map<Format, bool> scales_natively;  // Whether its matrix units apply the format's scales.
+  std::set<Format> native_formats;  // Those whose scales its matrix units can apply.
 };
+
+inline bool ScalesNatively(const DeviceInfo& device, const Recipe& recipe) {
+  return device.native_formats.contains(recipe.format) && !SpecOf(recipe.element).unsigned_zero;
+}
 
 // Thread-safe once constructed. It outlives its streams and buffers.
 class Backend {
@@ -83,6 +88,17 @@ class Backend {
   template <typename Args>
   std::deque<Kernel<Args>>& kernels() {
     return std::get<std::deque<Kernel<Args>>>(kernels_);
+  }
+
+  // Calls visit(name, kernels) for each operation.
+  template <typename Visitor>
+  void ForEachOperation(const Visitor& visit) {
+    visit("quantize", kernels<QuantizeArgs>());
+    visit("dequantize", kernels<DequantizeArgs>());
+    visit("gemm", kernels<GemmArgs>());
+    visit("amax", kernels<AmaxArgs>());
+    visit("measure", kernels<MeasureArgs>());
+    visit("merge", kernels<MergeArgs>());
   }
 
  private:

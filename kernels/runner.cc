@@ -46,7 +46,7 @@ absl::StatusOr<uint8_t*> Runner::In(std::span<const uint8_t> host) {
 absl::StatusOr<uint8_t*> Runner::Out(std::span<uint8_t> host) {
   if (backend_.info().shares_host_memory) return host.data();
   BS_ASSIGN_OR_RETURN(uint8_t* const device, Scratch(std::ssize(host)));
-  outputs_.emplace_back(host, device);
+  CopyOnFinish(host, device);
   return device;
 }
 
@@ -60,7 +60,7 @@ absl::Status Runner::Finish() {
 template <typename Args>
 absl::Status Runner::Launch(const Args& args) {
   BS_ASSIGN_OR_RETURN(const Kernel<Args>* kernel, ChooseKernel(backend_, args, kernel_name_));
-  kernel_used_ = kernel->name;
+  if constexpr (!std::is_same_v<Args, MeasureArgs>) kernel_used_ = kernel->name;
   return kernel->run(stream_, args);
 }
 
@@ -104,7 +104,7 @@ absl::Status Runner::Amax(const Recipe& recipe, const MatrixView& input, Directi
 absl::Status Runner::FindGlobalScales(const MatrixView& input, const QuantizedView& output) {
   const Recipe& recipe = output.recipe;
   const AmaxScope scope = GlobalScopeOf(recipe);
-  const bool same_both_ways = scope == AmaxScope::kTensor && !recipe.rht;
+  const bool same_both_ways = SharesGlobalScale(recipe);
   for (const Direction direction : kDirections) {
     if (!Has(recipe, direction)) continue;
     uint8_t* const scales = output.parts[PartOf(direction, Part::kGlobalScale)];

@@ -9,6 +9,8 @@
 
 namespace blockscale {
 
+inline constexpr const char* kNoKernel = "none";
+
 struct QuantizeOptions {
   bool global_scales_given = false;  // The output's global scales are already in place.
   PerDirection<const float*> block_amax;
@@ -50,6 +52,7 @@ class Runner {
   absl::StatusOr<uint8_t*> In(std::span<const uint8_t> host);
   // Where kernels write what Finish leaves in `host`.
   absl::StatusOr<uint8_t*> Out(std::span<uint8_t> host);
+  void CopyOnFinish(std::span<uint8_t> host, uint8_t* device) { outputs_.emplace_back(host, device); }
   // Uninitialised memory that lasts as long as the runner.
   absl::StatusOr<uint8_t*> Scratch(int64_t bytes);
   absl::Status Finish();
@@ -71,7 +74,7 @@ class Runner {
   absl::StatusOr<bool> MetNonFinite();
 
   Stream& stream() { return stream_; }
-  // The last kernel queued, or "none".
+  // The last kernel queued other than for Measure, or kNoKernel.
   const std::string& kernel_used() const { return kernel_used_; }
 
  private:
@@ -84,7 +87,7 @@ class Runner {
   Backend& backend_;
   Stream& stream_;
   std::string kernel_name_;
-  std::string kernel_used_ = "none";
+  std::string kernel_used_ = kNoKernel;
   std::vector<Buffer> buffers_;
   std::vector<std::pair<std::span<uint8_t>, uint8_t*>> outputs_;
   uint8_t* non_finite_ = nullptr;

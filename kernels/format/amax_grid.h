@@ -44,4 +44,9 @@ constexpr AmaxScope GlobalScopeOf(const Recipe& recipe) {
   return recipe.global_scale == GlobalScale::kRow ? AmaxScope::kLine : AmaxScope::kTensor;
 }
 
+// Whether both directions have the same global scale.
+constexpr bool SharesGlobalScale(const Recipe& recipe) {
+  return recipe.global_scale == GlobalScale::kTensor && !recipe.rht;
+}
+
 }  // namespace blockscale

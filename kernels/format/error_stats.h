@@ -1,6 +1,8 @@
 // How far a quantized plane is from its input.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/format/views.h"
 
 namespace blockscale {
@@ -21,6 +23,12 @@ BS_INLINE void Accumulate(ErrorStats& total, const ErrorStats& part) {
   total.largest_error = Larger(total.largest_error, part.largest_error);
   total.saturated += part.saturated;
   total.underflowed += part.underflowed;
+}
+
+// Infinite if there is no error.
+inline double SqnrDecibels(const ErrorStats& stats) {
+  if (stats.error_energy == 0) return HUGE_VAL;
+  return 10 * std::log10(stats.signal_energy / stats.error_energy);
 }
 
 // Adds the 16 elements from `first` on. With RHT it compares the transformed values.

@@ -25,14 +25,6 @@ Extent ExtentOf(const Shape& shape) {
   return extent;
 }
 
-absl::StatusOr<int64_t> SpanBytes(int64_t rows, int64_t row_bytes, int64_t pitch) {
-  if (rows == 0 || row_bytes == 0) return 0;
-  if (pitch > 4 * kMaxElements / rows) {
-    return Invalid(rows, " rows, ", pitch, " bytes apart, overflow the limit of 2^50 bytes");
-  }
-  return (rows - 1) * pitch + row_bytes;
-}
-
 std::string ToString(const Shape& shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ","), "]");
 }

@@ -22,9 +22,6 @@ absl::Status CheckShape(const Shape& shape);
 // REQUIRES: CheckShape(shape). A scalar is 1 x 1.
 Extent ExtentOf(const Shape& shape);
 
-// The bytes from the first element of a matrix to its last. `pitch` and `row_bytes` are in bytes.
-absl::StatusOr<int64_t> SpanBytes(int64_t rows, int64_t row_bytes, int64_t pitch);
-
 // Such as "[32,4,128]".
 std::string ToString(const Shape& shape);
 

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "kernels/format/names.h"
 #include "kernels/format/scale_layout.h"
 #include "kernels/format/shape.h"
 

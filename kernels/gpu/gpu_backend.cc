@@ -43,8 +43,8 @@ class GpuBackend : public Backend {
         multiprocessors_(chip.multiProcessorCount),
         device_(Allocator(BS_GPU(Malloc)), [](void* memory) { std::ignore = BS_GPU(Free)(memory); }, pooled_bytes),
         pinned_(Allocator(AllocatePinned), [](void* memory) { std::ignore = FreePinned(memory); }, pooled_bytes) {
-    for (const Format format : {Format::kMxfp8, Format::kMxfp4, Format::kNvfp4, Format::kFp8Block}) {
-      info_.scales_natively[format] = ScalesNatively(chip, format);
+    for (const Format format : kFormats) {
+      if (ScalesNatively(chip, format)) info_.native_formats.insert(format);
     }
     AddKernels(*this);
   }

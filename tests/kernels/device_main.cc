@@ -11,13 +11,11 @@ namespace {
 std::unique_ptr<Backend> backend;
 std::string only_kernel;
 
-template <typename... Args>
 std::set<std::string> KernelNames() {
   std::set<std::string> names;
-  const auto add = [&](const auto& kernels) {
+  backend->ForEachOperation([&](const char*, const auto& kernels) {
     for (const auto& kernel : kernels) names.insert(kernel.name);
-  };
-  (add(backend->kernels<Args>()), ...);
+  });
   return names;
 }
 
@@ -29,7 +27,7 @@ int Run(const std::vector<std::string>& arguments) {
   }
   backend = *std::move(opened);
   const std::set<std::string> names =
-      KernelNames<QuantizeArgs, DequantizeArgs, AmaxArgs, MeasureArgs, MergeArgs, GemmArgs>();
+      KernelNames();
   int exit_code = 0;
   only_kernel = arguments.size() > 1 ? arguments[1] : "";
   if (only_kernel == "--list-kernels") {

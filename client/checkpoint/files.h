@@ -1,0 +1,66 @@
+// Input files mapped into memory, and output files that appear whole or not at all.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "kernels/format/status.h"
+
+namespace blockscale {
+
+// The error in errno, as "cannot DOING 'PATH': reason".
+absl::Status SystemError(const std::string& doing, const std::string& path);
+
+class Descriptor {
+ public:
+  explicit Descriptor(int descriptor = -1) : descriptor_(descriptor) {}
+  Descriptor(Descriptor&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return descriptor_; }
+  bool valid() const { return descriptor_ >= 0; }
+
+ private:
+  int descriptor_;
+};
+
+struct Mapping {
+  std::span<uint8_t> bytes;
+  std::shared_ptr<void> keeper;  // Unmaps them.
+};
+
+// Read-only.
+absl::StatusOr<Mapping> MapFile(const std::string& path);
+
+class OutputFile {
+ public:
+  // Checks that the path could be written, without creating anything.
+  static absl::Status CheckPath(const std::string& path, bool replace);
+  // Reserves the whole size at once, so a full disk is an error here and not a fault later.
+  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path, int64_t size, bool replace);
+
+  OutputFile(std::string path, bool replace);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  // Zeros to begin with.
+  std::span<uint8_t> bytes() const { return mapping_.bytes; }
+  // Gives the file its name. Until then the path is as it was.
+  absl::Status Commit();
+
+ private:
+  std::string path_;
+  bool replace_;
+  std::string temporary_path_;
+  bool has_temporary_name_ = false;
+  Descriptor descriptor_;
+  Mapping mapping_;
+};
+
+}  // namespace blockscale

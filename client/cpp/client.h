@@ -1,0 +1,90 @@
+// The C++ client. It cuts tensors of any size into bands, and keeps several in flight.
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "blockscale/v1/blockscale.pb.h"
+#include "kernels/format/error_stats.h"
+#include "kernels/format/options.h"
+#include "kernels/format/shard.h"
+
+namespace blockscale {
+
+class Connection;
+
+struct ClientOptions {
+  // The most payload in one request or reply, unless a recipe's smallest band is larger.
+  int64_t band_bytes = int64_t{2} << 20;
+  int bands_in_flight = 4;
+  std::chrono::duration<double> timeout = std::chrono::minutes(5);  // For each RPC.
+  // Told the share of the current call that is done, from 0 to 1. Never called concurrently.
+  std::function<void(double)> on_progress;
+};
+
+// The sums of the figures in every reply so far.
+struct Usage {
+  int64_t rpcs = 0;
+  double queue_seconds = 0;
+  double copy_in_seconds = 0;
+  double kernel_seconds = 0;
+  double copy_out_seconds = 0;
+  std::string last_kernel;
+};
+
+struct QuantizeSettings {
+  Maxima maxima;                     // Used in place of the input's own.
+  ErrorStats* statistics = nullptr;  // Filled if set.
+};
+
+// Rows of a larger quantized tensor.
+struct Piece {
+  OwnedTensor tensor;
+  int64_t first_row = 0;
+};
+
+// Thread-safe. After an error, output buffers may be partly written.
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. Fails if no blockscale server answers there.
+  static absl::StatusOr<Client> Connect(const std::string& address, const ClientOptions& options = {});
+
+  absl::StatusOr<v1::ServerInfo> DescribeServer() const;
+  absl::StatusOr<v1::Plan> DescribePlan(const Recipe& recipe, const Shape& shape, DType dtype) const;
+
+  // `output` is for TensorSpec::Quantized(recipe, input.spec.shape).
+  absl::Status Quantize(const TensorRef& input, const Recipe& recipe, const TensorBuffers& output,
+                        const QuantizeSettings& settings = {}) const;
+  // By default from the rowwise data, if there is any.
+  absl::Status Dequantize(const TensorRef& input, DType dtype, std::span<uint8_t> output,
+                          std::optional<Direction> direction = {}) const;
+  // output = a * transpose(b), of GemmShapeOf.
+  absl::Status Gemm(const TensorRef& a, const TensorRef& b, DType dtype, std::span<uint8_t> output) const;
+  // `output` is for the input's spec with this scale layout.
+  absl::Status Relayout(const TensorRef& input, ScaleLayout layout, const TensorBuffers& output) const;
+
+  absl::StatusOr<Maxima> Amax(const TensorRef& input, const Recipe& recipe, bool blocks = false) const;
+
+  // A partial cast: each rank calls ShardAmax, all reduce the results with RaiseMaxima or any
+  // elementwise maximum, each calls QuantizeShard, and Join makes the whole.
+  absl::StatusOr<Maxima> ShardAmax(const TensorRef& elements, const Shard& shard, const Recipe& recipe) const;
+  absl::StatusOr<Piece> QuantizeShard(const TensorRef& elements, const Shard& shard, const Recipe& recipe, const Maxima& reduced) const;
+  // `output` is for the spec that PlanJoin gives. The pieces and the whole are resident meanwhile.
+  absl::Status Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan, const TensorBuffers& output) const;
+
+  // Resident tensors, by handle.
+  absl::StatusOr<std::string> Upload(const TensorRef& tensor) const;
+  absl::StatusOr<OwnedTensor> Download(const std::string& handle) const;
+  absl::Status Release(const std::string& handle) const;
+  // Returns the result's handle: `into` if that names a tensor to update, or else a new one.
+  absl::StatusOr<std::string> QuantizeResident(const std::string& input, const Recipe& recipe, const std::string& into = "") const;
+
+  Usage usage() const;
+
+ private:
+  explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+
+  std::shared_ptr<Connection> connection_;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,156 @@
+#include "kernels/format/shard.h"
+
+#include <algorithm>
+
+#include "kernels/format/options.h"
+
+namespace blockscale {
+namespace {
+
+// The rows that one block spans, in whichever direction spans more.
+int64_t RowsPerBlock(const Recipe& recipe) {
+  return Has(recipe, Direction::kColumnwise) ? BlockLength(recipe.block) : BlockLines(recipe.block);
+}
+
+// RHT and four-over-six need a block's values, which its maximum cannot stand in for.
+absl::Status CheckCut(const Recipe& recipe, Extent whole, int64_t position) {
+  if (!recipe.rht && recipe.four_over_six == FourOverSix::kOff) return absl::OkStatus();
+  if (position == whole.rows * whole.columns) return absl::OkStatus();
+  const int64_t rows = RowsPerBlock(recipe);
+  if (rows == 1 ? position % whole.columns % kRunLength == 0 : position % (rows * whole.columns) == 0) {
+    return absl::OkStatus();
+  }
+  return Invalid(recipe.rht ? "rht" : "four-over-six", " cannot split a block, and element ", position,
+                 " is not at a multiple of 16 ", rows == 1 ? "within its row" : "rows");
+}
+
+absl::StatusOr<Recipe> InLayout(const Recipe& recipe, ScaleLayout layout) {
+  RecipeOptions options = OptionsOf(recipe);
+  options.scale_layout = layout;
+  return Resolve(options);
+}
+
+absl::Status CheckPiece(const TensorSpec& piece, int64_t first_row, const TensorSpec& output) {
+  const Recipe& recipe = output.recipe.value();
+  Recipe own = piece.recipe.value();
+  own.scale_layout = recipe.scale_layout;
+  BS_RETURN_IF_ERROR(CheckSameRecipe(own, recipe));
+  if (piece.extent().columns != output.extent().columns) {
+    return Invalid("shape ", ToString(piece.shape), " does not have the ", output.extent().columns, " columns of the whole");
+  }
+  if (piece.extent().rows == 0) return absl::OkStatus();
+  const absl::Status status = CheckBand({first_row, 0, piece.extent()}, output.extent(), {RowsPerBlock(recipe), 1});
+  return Within("it must be whole blocks of the output (quantize other splits as shards)", status);
+}
+
+Shape JoinedShape(const std::vector<JoinPiece>& pieces, int64_t rows) {
+  const Shape& first = pieces.front().spec.shape;
+  if (pieces.size() == 1) return first;
+  const int64_t columns = ExtentOf(first).columns;
+  const bool same_inner = first.size() > 2 && std::ranges::all_of(pieces, [&](const JoinPiece& piece) {
+    return std::ranges::equal(std::span(piece.spec.shape).subspan(piece.spec.shape.empty() ? 0 : 1), std::span(first).subspan(1));
+  });
+  const int64_t inner_rows = same_inner ? ExtentOf({first.begin() + 1, first.end()}).rows : 0;
+  if (inner_rows == 0 || rows % inner_rows != 0) return {rows, columns};
+  Shape shape = first;
+  shape.front() = rows / inner_rows;
+  return shape;
+}
+
+}  // namespace
+
+absl::StatusOr<Band> WindowOf(const Shard& shard, const TensorRef& elements, const Recipe& recipe) {
+  BS_RETURN_IF_ERROR(CheckShape(shard.whole_shape));
+  if (elements.Pitch() != elements.spec.RowBytes()) return Invalid("its elements must be packed, with no row stride");
+  const Extent whole = ExtentOf(shard.whole_shape);
+  const int64_t count = elements.spec.extent().rows * elements.spec.extent().columns;
+  if (shard.start < 0 || shard.start > whole.rows * whole.columns - count) {
+    return Invalid(count, " elements from ", shard.start, " do not lie within shape ", ToString(shard.whole_shape));
+  }
+  if (count == 0) return Band{0, 0, {whole.columns == 0 ? whole.rows : 0, whole.columns}};
+  BS_RETURN_IF_ERROR(CheckCut(recipe, whole, shard.start));
+  BS_RETURN_IF_ERROR(CheckCut(recipe, whole, shard.start + count));
+  const int64_t multiple = BandAlignment(recipe).rows;
+  const int64_t first = shard.start / whole.columns / multiple * multiple;
+  const int64_t end = Smaller(RoundUp(CeilDiv(shard.start + count, whole.columns), multiple), whole.rows);
+  return Band{first, 0, {end - first, whole.columns}};
+}
+
+DType ShardDType(const Shard& shard, const TensorRef& elements) {
+  return shard.model_dtype.value_or(elements.spec.dtype);
+}
+
+void EmbedShard(const Shard& shard, const TensorRef& elements, const Band& band, uint8_t* output) {
+  const DType from = elements.spec.dtype;
+  const DType to = ShardDType(shard, elements);
+  const ByteSpan source = elements.parts[Part::kData];
+  const int64_t count = std::ssize(source) / SizeOf(from);
+  const int64_t whole_columns = ExtentOf(shard.whole_shape).columns;
+  for (int64_t row = 0; count != 0 && row < band.extent.rows; ++row) {
+    // Indices into `source`.
+    const int64_t row_start = (band.row + row) * whole_columns + band.column - shard.start;
+    const int64_t first = Larger<int64_t>(row_start, 0);
+    const int64_t length = Smaller(row_start + band.extent.columns, count) - first;
+    if (length <= 0) continue;
+    uint8_t* const target = output + (row * band.extent.columns + first - row_start) * SizeOf(to);
+    if (from == to) {
+      std::copy_n(source.data() + first * SizeOf(from), length * SizeOf(from), target);
+      continue;
+    }
+    for (int64_t i = 0; i < length; ++i) StoreValue(to, target, i, LoadValue(from, source.data(), first + i));
+  }
+}
+
+absl::StatusOr<Maxima> MaximaOfWindow(const Maxima& maxima, const Recipe& recipe, Extent whole, const Band& window) {
+  const bool lacks_global = recipe.global_scale != GlobalScale::kNone && !maxima.has_global();
+  if (whole.rows * whole.columns != 0 && (lacks_global || !maxima.has_blocks())) {
+    return Invalid("a shard needs the ", lacks_global ? "amax" : "block_amax", " that Amax gives, reduced over all shards");
+  }
+  BS_RETURN_IF_ERROR(CheckMaxima(maxima, recipe, whole));
+  Maxima result = MaximaOfBand(maxima, recipe, whole, window);
+  if (recipe.global_scale == GlobalScale::kNone) result.global = {};
+  // Each block has one owner, and the others must leave its scale at zero.
+  if (recipe.four_over_six != FourOverSix::kOff) result.blocks = {};
+  return result;
+}
+
+absl::Status CheckPieceCount(int64_t count) {
+  constexpr int64_t kMost = 4096;
+  if (count >= 1 && count <= kMost) return absl::OkStatus();
+  return Invalid("there are ", count, " pieces; a join takes 1 to ", kMost);
+}
+
+absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces, std::optional<ScaleLayout> layout, const std::optional<Shape>& shape) {
+  BS_RETURN_IF_ERROR(CheckPieceCount(std::ssize(pieces)));
+  JoinPlan plan;
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  int64_t next_row = 0;
+  for (const JoinPiece& piece : pieces) {
+    if (!piece.spec.recipe) return Invalid("piece ", ranges.size(), " is not quantized");
+    const int64_t first_row = piece.first_row.value_or(next_row);
+    if (first_row < 0 || first_row > kMaxElements) return Invalid("piece ", ranges.size(), ": first_row is ", first_row, "; it must be from 0 to 2^48");
+    next_row = first_row + piece.spec.extent().rows;
+    plan.first_rows.push_back(first_row);
+    ranges.emplace_back(first_row, next_row);
+  }
+  std::ranges::sort(ranges);
+  int64_t rows = 0;
+  for (const auto& [first, end] : ranges) {
+    if (first > rows) return Invalid("no piece holds rows ", rows, " to ", first);
+    rows = Larger(rows, end);
+  }
+
+  const Recipe& recipe = pieces.front().spec.recipe.value();
+  BS_ASSIGN_OR_RETURN(plan.output.recipe, InLayout(recipe, layout.value_or(recipe.scale_layout)));
+  plan.output.shape = shape ? *shape : JoinedShape(pieces, rows);
+  BS_RETURN_IF_ERROR(CheckShape(plan.output.shape));
+  if (plan.output.extent().rows != rows) {
+    return Invalid("shape ", ToString(plan.output.shape), " does not have the pieces' ", rows, " rows");
+  }
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    BS_RETURN_IF_ERROR(Within(absl::StrCat("piece ", i), CheckPiece(pieces[i].spec, plan.first_rows[i], plan.output)));
+  }
+  return plan;
+}
+
+}  // namespace blockscale

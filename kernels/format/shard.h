@@ -1,0 +1,44 @@
+// Shards: flat ranges of a tensor, at any offset. A shard is quantized as a band of whole rows with
+// zeros where it has no element, under maxima reduced over all shards. Zeros encode to zero bits,
+// so the bands of all shards OR together into the whole.
+#pragma once
+
+#include "kernels/format/maxima.h"
+
+namespace blockscale {
+
+struct Shard {
+  Shape whole_shape;
+  int64_t start = 0;
+  std::optional<DType> model_dtype;  // What the elements are rounded to first.
+};
+
+// Checks the range that `elements` fill, and returns the aligned rows that cover it.
+absl::StatusOr<Band> WindowOf(const Shard& shard, const TensorRef& elements, const Recipe& recipe);
+
+// What is quantized for a shard of these elements.
+DType ShardDType(const Shard& shard, const TensorRef& elements);
+
+// Writes the shard's elements into a zeroed, packed band of the whole.
+void EmbedShard(const Shard& shard, const TensorRef& elements, const Band& band, uint8_t* output);
+
+// Checks that `maxima` hold all that a shard needs, and returns those to quantize its window with.
+absl::StatusOr<Maxima> MaximaOfWindow(const Maxima& maxima, const Recipe& recipe, Extent whole, const Band& window);
+
+// Where a piece of rows goes in a join.
+struct JoinPiece {
+  TensorSpec spec;
+  std::optional<int64_t> first_row;  // By default, after the piece before it.
+};
+
+struct JoinPlan {
+  TensorSpec output;
+  std::vector<int64_t> first_rows;
+};
+
+absl::Status CheckPieceCount(int64_t count);
+
+// `layout` defaults to the first piece's, and `shape` to the pieces' joined along dimension 0.
+absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces, std::optional<ScaleLayout> layout, const std::optional<Shape>& shape);
+
+}  // namespace blockscale

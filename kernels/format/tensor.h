@@ -1,0 +1,86 @@
+// A tensor of either kind, unquantized or quantized, as the service and its clients pass it around.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "kernels/format/storage.h"
+
+namespace blockscale {
+
+using ByteSpan = std::span<const uint8_t>;
+
+// Everything about a tensor but its bytes. REQUIRES, of all its functions: CheckShape(shape).
+struct TensorSpec {
+  Shape shape;
+  DType dtype = DType::kBf16;    // Of an unquantized tensor.
+  std::optional<Recipe> recipe;  // Of a quantized one.
+
+  static TensorSpec Plain(DType dtype, Shape shape) { return {std::move(shape), dtype, {}}; }
+  static TensorSpec Quantized(const Recipe& recipe, Shape shape) {
+    return {std::move(shape), DType::kBf16, recipe};
+  }
+
+  Extent extent() const { return ExtentOf(shape); }
+  TensorSpec WithExtent(Extent part) const { return {{part.rows, part.columns}, dtype, recipe}; }
+  // Packed. An unquantized tensor has kData alone.
+  PerPart<int64_t> PartBytes() const;
+  int64_t TotalBytes() const;
+  // Of one packed row of kData.
+  int64_t RowBytes() const;
+
+  bool operator==(const TensorSpec&) const = default;
+};
+
+// Such as "bf16 [4,32]" or "nvfp4 [4,32]".
+std::string ToString(const TensorSpec& spec);
+
+// OK if the two hold the same kind of values in the same rows and columns, whatever their ranks.
+absl::Status CheckSameMatrix(const TensorSpec& actual, const TensorSpec& expected);
+
+// The direction that Dequantize reads: the one asked for, or else rowwise if the tensor has it.
+absl::StatusOr<Direction> DirectionToRead(const TensorSpec& spec, std::optional<Direction> asked);
+
+// The shape of a * transpose(b), or why they cannot be multiplied.
+absl::StatusOr<Shape> GemmShapeOf(const TensorSpec& a, const TensorSpec& b);
+
+// A tensor in host memory that someone else owns.
+struct TensorRef {
+  TensorSpec spec;
+  PerPart<ByteSpan> parts;
+  // Between rows of kData: in elements, or in bytes if quantized. 0 if rows are packed.
+  int64_t row_stride = 0;
+
+  static TensorRef Plain(DType dtype, Shape shape, ByteSpan data, int64_t row_stride = 0) {
+    return {TensorSpec::Plain(dtype, std::move(shape)), {data}, row_stride};
+  }
+
+  // In bytes. REQUIRES: CheckTensor.
+  int64_t Pitch() const;
+};
+
+// Where an operation writes a tensor, packed: one buffer of exactly PartBytes for each part.
+using TensorBuffers = PerPart<std::span<uint8_t>>;
+
+struct OwnedTensor {
+  TensorSpec spec;
+  PerPart<std::vector<uint8_t>> parts;
+
+  static OwnedTensor Zeros(const TensorSpec& spec);
+  TensorRef Ref() const;
+  TensorBuffers Buffers();
+
+  bool operator==(const OwnedTensor&) const = default;
+};
+
+absl::Status CheckBuffers(const TensorSpec& spec, const TensorBuffers& buffers);
+
+// Checks the shape, the stride and the size of each part. If `only` is set, the parts of the other
+// direction may be empty.
+absl::Status CheckTensor(const TensorRef& tensor, std::optional<Direction> only = {});
+
+// Views over the tensor's parts wherever they have been staged.
+MatrixView MatrixAt(const TensorRef& tensor, uint8_t* data);
+QuantizedView QuantizedAt(const TensorRef& tensor, const PerPart<uint8_t*>& parts);
+
+}  // namespace blockscale

@@ -1,0 +1,197 @@
+#include "proto/translate.h"
+
+namespace blockscale {
+namespace {
+
+namespace pb = google::protobuf;
+
+// A recipe option's field has the option's name, with '_' for '-'.
+const pb::FieldDescriptor* RecipeField(const char* option) {
+  return v1::Recipe::descriptor()->FindFieldByName(absl::StrReplaceAll(option, {{"-", "_"}}));
+}
+
+ByteSpan FloatBytes(const pb::RepeatedField<float>& floats) {
+  return {reinterpret_cast<const uint8_t*>(floats.data()), floats.size() * sizeof(float)};
+}
+
+std::span<uint8_t> AllocateFloats(int64_t bytes, pb::RepeatedField<float>* field) {
+  field->Resize(static_cast<int>(bytes / 4), 0);
+  return {reinterpret_cast<uint8_t*>(field->mutable_data()), static_cast<size_t>(bytes)};
+}
+
+}  // namespace
+
+absl::Status CheckKnownFields(const pb::Message& message) {
+  const pb::Reflection& reflection = *message.GetReflection();
+  if (const pb::UnknownFieldSet& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return Invalid(message.GetDescriptor()->name(), " has unknown field ", unknown.field(0).number());
+  }
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const pb::FieldDescriptor* field = message.GetDescriptor()->field(i);
+    if (field->message_type() == nullptr) continue;
+    if (field->is_repeated()) {
+      for (int j = 0; j < reflection.FieldSize(message, field); ++j) {
+        BS_RETURN_IF_ERROR(CheckKnownFields(reflection.GetRepeatedMessage(message, field, j)));
+      }
+    } else if (reflection.HasField(message, field)) {
+      BS_RETURN_IF_ERROR(CheckKnownFields(reflection.GetMessage(message, field)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Shape> ReadShape(const ApiShape& shape) {
+  Shape result(shape.begin(), shape.end());
+  BS_RETURN_IF_ERROR(CheckShape(result));
+  return result;
+}
+
+void WriteShape(const Shape& shape, ApiShape* message) { message->Assign(shape.begin(), shape.end()); }
+
+absl::StatusOr<Recipe> ReadRecipe(const v1::Recipe& message) {
+  const pb::Reflection& reflection = *v1::Recipe::GetReflection();
+  RecipeOptions options;
+  absl::Status status;
+  ForEachOption(options, [&]<typename T>(const char* name, std::optional<T>& option, const char*) {
+    const pb::FieldDescriptor* field = RecipeField(name);
+    if (!reflection.HasField(message, field)) return;
+    if constexpr (std::is_enum_v<T>) {
+      const auto value = ReadEnum<T>(name, reflection.GetEnumValue(message, field));
+      status.Update(value.status());
+      option = value.value_or(std::nullopt);
+    } else if constexpr (std::is_same_v<T, bool>) {
+      option = reflection.GetBool(message, field);
+    } else if constexpr (std::is_same_v<T, float>) {
+      option = reflection.GetFloat(message, field);
+    } else {
+      option = reflection.GetUInt64(message, field);
+    }
+  });
+  BS_RETURN_IF_ERROR(Within("recipe", status));
+  return Within("recipe", Resolve(options));
+}
+
+void WriteRecipe(const Recipe& recipe, v1::Recipe* message) {
+  const pb::Reflection& reflection = *v1::Recipe::GetReflection();
+  const RecipeOptions options = OptionsOf(recipe);
+  ForEachOption(options, [&]<typename T>(const char* name, const std::optional<T>& option, const char*) {
+    if (!option) return;
+    const pb::FieldDescriptor* field = RecipeField(name);
+    if constexpr (std::is_enum_v<T>) {
+      reflection.SetEnumValue(message, field, WriteEnum<int>(*option));
+    } else if constexpr (std::is_same_v<T, bool>) {
+      reflection.SetBool(message, field, *option);
+    } else if constexpr (std::is_same_v<T, float>) {
+      reflection.SetFloat(message, field, *option);
+    } else {
+      reflection.SetUInt64(message, field, *option);
+    }
+  });
+}
+
+PerPart<ByteSpan> PartsOf(const v1::Tensor& message) { return {BytesOf(message.data())}; }
+
+PerPart<ByteSpan> PartsOf(const v1::QuantizedTensor& message) {
+  return {BytesOf(message.data()), BytesOf(message.scales()), FloatBytes(message.global_scale()),
+          BytesOf(message.columnwise_data()), BytesOf(message.columnwise_scales()), FloatBytes(message.columnwise_global_scale())};
+}
+
+absl::StatusOr<TensorRef> ReadTensor(const v1::Tensor& message) {
+  BS_ASSIGN_OR_RETURN(const DType dtype, ReadRequiredEnum<DType>("dtype", message.dtype()));
+  BS_ASSIGN_OR_RETURN(Shape shape, ReadShape(message.shape()));
+  return TensorRef{TensorSpec::Plain(dtype, std::move(shape)), PartsOf(message), message.row_stride()};
+}
+
+absl::StatusOr<TensorRef> ReadTensor(const v1::QuantizedTensor& message) {
+  BS_ASSIGN_OR_RETURN(const Recipe recipe, ReadRecipe(message.recipe()));
+  BS_ASSIGN_OR_RETURN(Shape shape, ReadShape(message.shape()));
+  return TensorRef{TensorSpec::Quantized(recipe, std::move(shape)), PartsOf(message), message.data_row_stride()};
+}
+
+void WriteSpec(const TensorSpec& spec, v1::Tensor* message) {
+  message->set_dtype(WriteEnum<v1::DType>(spec.dtype));
+  WriteShape(spec.shape, message->mutable_shape());
+}
+
+void WriteSpec(const TensorSpec& spec, v1::QuantizedTensor* message) {
+  WriteRecipe(spec.recipe.value(), message->mutable_recipe());
+  WriteShape(spec.shape, message->mutable_shape());
+}
+
+std::span<uint8_t> AllocateBytes(int64_t bytes, std::string* field) {
+  field->assign(bytes, '\0');
+  return {reinterpret_cast<uint8_t*>(field->data()), field->size()};
+}
+
+std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::Tensor* message) {
+  return part == Part::kData ? AllocateBytes(bytes, message->mutable_data()) : std::span<uint8_t>();
+}
+
+std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::QuantizedTensor* message) {
+  switch (part) {
+    case Part::kData:
+      return AllocateBytes(bytes, message->mutable_data());
+    case Part::kScales:
+      return AllocateBytes(bytes, message->mutable_scales());
+    case Part::kGlobalScale:
+      return AllocateFloats(bytes, message->mutable_global_scale());
+    case Part::kColumnwiseData:
+      return AllocateBytes(bytes, message->mutable_columnwise_data());
+    case Part::kColumnwiseScales:
+      return AllocateBytes(bytes, message->mutable_columnwise_scales());
+    case Part::kColumnwiseGlobalScale:
+      break;
+  }
+  return AllocateFloats(bytes, message->mutable_columnwise_global_scale());
+}
+
+void WriteLayouts(const TensorSpec& spec, pb::RepeatedPtrField<v1::PartLayout>* layouts) {
+  const PerPart<PartStorage> storage = StorageOf(spec.recipe.value(), spec.shape);
+  for (const Part part : kParts) {
+    if (!storage[part].present) continue;
+    v1::PartLayout& layout = *layouts->Add();
+    layout.set_part(WriteEnum<v1::Part>(part));
+    layout.set_dtype(storage[part].dtype);
+    WriteShape(storage[part].shape, layout.mutable_shape());
+    layout.set_bytes(storage[part].bytes);
+    layout.set_padding_bytes(storage[part].padding_bytes);
+  }
+}
+
+Maxima ReadMaxima(const v1::Maxima& message) {
+  const auto read = [](const pb::RepeatedField<float>& field) { return std::vector(field.begin(), field.end()); };
+  return {{read(message.amax()), read(message.columnwise_amax())},
+          {read(message.block_amax()), read(message.columnwise_block_amax())},
+          message.as_global_scale()};
+}
+
+void WriteMaxima(const Maxima& maxima, v1::Maxima* message) {
+  const auto write = [](const std::vector<float>& values, pb::RepeatedField<float>* field) { field->Assign(values.begin(), values.end()); };
+  write(maxima.global[Direction::kRowwise], message->mutable_amax());
+  write(maxima.global[Direction::kColumnwise], message->mutable_columnwise_amax());
+  write(maxima.blocks[Direction::kRowwise], message->mutable_block_amax());
+  write(maxima.blocks[Direction::kColumnwise], message->mutable_columnwise_block_amax());
+  message->set_as_global_scale(maxima.as_global_scale);
+}
+
+absl::StatusOr<Shard> ReadShard(const v1::Shard& message) {
+  Shard shard{.start = message.start()};
+  BS_ASSIGN_OR_RETURN(shard.whole_shape, ReadShape(message.whole_shape()));
+  BS_ASSIGN_OR_RETURN(shard.model_dtype, ReadEnum<DType>("model_dtype", message.model_dtype()));
+  return shard;
+}
+
+ErrorStats ReadStatistics(const v1::Statistics& message) {
+  return {message.signal_energy(), message.error_energy(), message.largest_error(), message.saturated(), message.underflowed()};
+}
+
+void WriteStatistics(const ErrorStats& stats, v1::Statistics* message) {
+  message->set_sqnr_db(SqnrDecibels(stats));
+  message->set_signal_energy(stats.signal_energy);
+  message->set_error_energy(stats.error_energy);
+  message->set_largest_error(stats.largest_error);
+  message->set_saturated(stats.saturated);
+  message->set_underflowed(stats.underflowed);
+}
+
+}  // namespace blockscale

@@ -1,0 +1,10 @@
+add_library(blockscale_server
+  address.cc admission.cc amax_operation.cc call.cc convert_operation.cc dequantize_operation.cc
+  describe_operation.cc gemm_operation.cc log.cc metrics.cc operands.cc quantize_operation.cc
+  resident_operations.cc server.cc source.cc store.cc)
+target_link_libraries(blockscale_server
+  PUBLIC blockscale_kernels blockscale_proto
+  PRIVATE gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog)
+
+add_executable(blockscale-server main.cc)
+target_link_libraries(blockscale-server PRIVATE blockscale_server blockscale_devices CLI11::CLI11)

@@ -1,0 +1,30 @@
+// What one finished call was and cost: the source of its figures, its metrics and its log line.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kernels/format/names.h"
+#include "kernels/format/storage.h"
+
+namespace blockscale::server {
+
+enum class Stage : uint8_t { kQueue, kCopyIn, kKernel, kCopyOut };
+constexpr auto NamesOf(Stage) { return std::array{"queue", "copy_in", "kernel", "copy_out"}; }
+inline constexpr Stage kStages[] = {Stage::kQueue, Stage::kCopyIn, Stage::kKernel, Stage::kCopyOut};
+
+struct CallRecord {
+  const char* method = "";
+  std::string format;
+  std::string subject;
+  std::string peer;
+  std::string kernel;
+  absl::Status status;
+  double seconds = 0;
+  // Unset for a stage that the call did not reach.
+  EnumArray<Stage, std::optional<double>, std::size(kStages)> stage_seconds;
+  int64_t request_bytes = 0;
+  int64_t reply_bytes = 0;
+};
+
+}  // namespace blockscale::server

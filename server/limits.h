@@ -1,0 +1,18 @@
+// What the server takes on at most. Describe reports these.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace blockscale::server {
+
+struct Limits {
+  int64_t max_message_bytes = int64_t{64} << 20;
+  int workers = 4;
+  int max_queued_calls = 1024;
+  int64_t call_budget_bytes = int64_t{1} << 30;
+  int64_t resident_budget_bytes = int64_t{4} << 30;
+  std::chrono::duration<double> resident_ttl = std::chrono::minutes(10);
+};
+
+}  // namespace blockscale::server

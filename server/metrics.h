@@ -1,0 +1,37 @@
+// The Prometheus metrics. Every label has a small, fixed set of values.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "kernels/backend.h"
+#include "server/call_record.h"
+
+namespace blockscale::server {
+
+// The state that is read at each scrape.
+struct Load {
+  int64_t running_calls = 0;
+  int64_t queued_calls = 0;
+  std::map<std::string, int64_t> memory_by_pool;
+};
+
+class Metrics {
+ public:
+  Metrics(const DeviceInfo& device, std::function<Load()> read_load);
+  ~Metrics();
+
+  // Serves /metrics at HOST:PORT until destruction, and returns the port.
+  absl::StatusOr<int> Expose(const std::string& address);
+
+  void Count(const CallRecord& record);
+
+ private:
+  class Families;
+  class Endpoint;
+  std::shared_ptr<Families> families_;
+  std::unique_ptr<Endpoint> endpoint_;
+};
+
+}  // namespace blockscale::server

@@ -1,0 +1,33 @@
+// A running blockscale server.
+#pragma once
+
+#include "kernels/backend.h"
+#include "server/limits.h"
+
+namespace blockscale::server {
+
+struct ServerOptions {
+  std::string listen = "127.0.0.1:50051";
+  std::string metrics_listen = "127.0.0.1:9464";  // Or "off".
+  bool insecure = false;
+  Limits limits;
+};
+
+class Server {
+ public:
+  // Runs the self-test, and listens only if it passes. `backend` outlives the server.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend& backend, const ServerOptions& options);
+  virtual ~Server() = default;
+
+  // With the ports that were picked for 0.
+  virtual const std::string& address() const = 0;
+  virtual const std::string& metrics_address() const = 0;
+
+  // Frees expired tensors. Call it every so often.
+  virtual void Tidy() = 0;
+
+  // Reports NOT_SERVING, refuses new calls and waits for the rest, cancelling them after `grace`.
+  virtual void Drain(std::chrono::duration<double> grace) = 0;
+};
+
+}  // namespace blockscale::server

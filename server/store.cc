@@ -1,0 +1,136 @@
+#include "server/store.h"
+
+#include <unistd.h>
+
+#include <climits>
+#include <system_error>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+
+namespace blockscale::server {
+namespace {
+
+// What an entry costs besides its tensor, so that the budget bounds their number too.
+constexpr int64_t kEntryBytes = 4096;
+
+std::string RandomHex(size_t bytes) {
+  std::string random(bytes, '\0');
+  if (getentropy(random.data(), bytes) != 0) throw std::system_error(errno, std::generic_category(), "getentropy");
+  return absl::BytesToHexString(random);
+}
+
+std::string HostName() {
+  char name[HOST_NAME_MAX + 1] = {};
+  gethostname(name, HOST_NAME_MAX);
+  return name;
+}
+
+}  // namespace
+
+Store::Store(Backend& backend, const Limits& limits)
+    : backend_(backend), limits_(limits), prefix_(absl::StrCat(HostName(), "/", RandomHex(4), "/")) {}
+
+bool Store::TryCharge(int64_t bytes) {
+  int64_t used = used_bytes_;
+  do {
+    if (bytes > limits_.resident_budget_bytes - used) return false;
+  } while (!used_bytes_.compare_exchange_weak(used, used + bytes));
+  return true;
+}
+
+absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec) {
+  const int64_t bytes = spec.TotalBytes() + kEntryBytes;
+  if (!TryCharge(bytes)) {
+    DropExpired();
+    if (!TryCharge(bytes)) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(), " of the budget of ",
+          limits_.resident_budget_bytes, " are in use"));
+    }
+  }
+  auto tensor = std::make_shared<Resident>();
+  tensor->spec = spec;
+  tensor->generation = ++generations_;
+  tensor->charge = {nullptr, [this, bytes](void*) { used_bytes_ -= bytes; }};
+  const PerPart<int64_t> sizes = spec.PartBytes();
+  for (const Part part : kParts) {
+    BS_ASSIGN_OR_RETURN(tensor->parts[part], backend_.Allocate(sizes[part]));
+  }
+  return tensor;
+}
+
+std::string Store::Insert(Entry entry) {
+  std::string handle = prefix_ + RandomHex(16);
+  entry.last_use = Clock::now();
+  const std::scoped_lock lock(mutex_);
+  entries_.emplace(handle, std::move(entry));
+  return handle;
+}
+
+std::string Store::Add(std::shared_ptr<const Resident> tensor) { return Insert({.tensor = std::move(tensor)}); }
+std::string Store::Add(std::shared_ptr<Upload> upload) { return Insert({.upload = std::move(upload)}); }
+
+// A handle is a secret, so no error repeats it.
+absl::StatusOr<Store::Entry*> Store::Use(const std::string& handle) {
+  if (std::ranges::count(handle, '/') != 2) return Invalid("handle is not one that a server gave");
+  if (!absl::StartsWith(handle, prefix_)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "handle is from another server, or from before a restart; those of this one begin ", prefix_));
+  }
+  const auto found = entries_.find(handle);
+  const Clock::time_point now = Clock::now();
+  if (found == entries_.end() || now - found->second.last_use > limits_.resident_ttl) {
+    return absl::NotFoundError(absl::StrCat("handle was released, or expired after ", limits_.resident_ttl.count(), " s without use"));
+  }
+  found->second.last_use = now;
+  return &found->second;
+}
+
+// Here and below, old contents are declared before the lock so that they are freed after it.
+absl::Status Store::Replace(const std::string& handle, std::shared_ptr<const Resident> tensor) {
+  Entry old;
+  const std::scoped_lock lock(mutex_);
+  BS_ASSIGN_OR_RETURN(Entry* const entry, Use(handle));
+  old = std::exchange(*entry, {std::move(tensor), nullptr, entry->last_use});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const Resident>> Store::Find(const std::string& handle) {
+  const std::scoped_lock lock(mutex_);
+  BS_ASSIGN_OR_RETURN(const Entry* const entry, Use(handle));
+  if (entry->tensor == nullptr) return absl::FailedPreconditionError("handle is not sealed yet");
+  return entry->tensor;
+}
+
+absl::StatusOr<std::shared_ptr<Upload>> Store::FindUpload(const std::string& handle) {
+  const std::scoped_lock lock(mutex_);
+  BS_ASSIGN_OR_RETURN(const Entry* const entry, Use(handle));
+  if (entry->upload == nullptr) return AlreadySealed();
+  return entry->upload;
+}
+
+absl::Status Store::Release(const std::string& handle) {
+  Entry old;
+  const std::scoped_lock lock(mutex_);
+  BS_ASSIGN_OR_RETURN(Entry* const entry, Use(handle));
+  old = std::move(*entry);
+  entries_.erase(handle);
+  return absl::OkStatus();
+}
+
+void Store::DropExpired() {
+  std::vector<Entry> old;
+  const std::scoped_lock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    if (now - entry->second.last_use > limits_.resident_ttl) {
+      old.push_back(std::move(entry->second));
+      entry = entries_.erase(entry);
+    } else {
+      ++entry;
+    }
+  }
+}
+
+}  // namespace blockscale::server

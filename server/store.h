@@ -1,0 +1,80 @@
+// Resident tensors: device memory behind handles, within a byte budget, expiring when unused.
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "kernels/backend.h"
+#include "kernels/format/tensor.h"
+#include "server/limits.h"
+#include "server/written_ranges.h"
+
+namespace blockscale::server {
+
+// Never changed once it is readable, so a call that holds one needs no lock.
+struct Resident {
+  TensorSpec spec;
+  PerPart<Buffer> parts;
+  uint64_t generation = 0;
+  std::shared_ptr<void> charge;  // Returns its bytes to the budget.
+};
+
+// A tensor that is still being written.
+struct Upload {
+  explicit Upload(TensorSpec described) : spec(std::move(described)) {}
+
+  const TensorSpec spec;
+  std::mutex mutex;  // Held while a call writes or seals.
+  std::shared_ptr<Resident> tensor;  // Null once sealed.
+  PerPart<WrittenRanges> written;
+};
+
+inline absl::Status AlreadySealed() { return absl::FailedPreconditionError("handle is sealed already"); }
+
+// Thread-safe. Every use of a handle renews it.
+class Store {
+ public:
+  Store(Backend& backend, const Limits& limits);
+
+  // Uninitialised memory, charged to the budget until the last pointer to it is dropped.
+  absl::StatusOr<std::shared_ptr<Resident>> Allocate(const TensorSpec& spec);
+
+  // These return a new handle.
+  std::string Add(std::shared_ptr<const Resident> tensor);
+  std::string Add(std::shared_ptr<Upload> upload);
+
+  // Makes `tensor` what the handle reads as, sealing it if it was an upload.
+  absl::Status Replace(const std::string& handle, std::shared_ptr<const Resident> tensor);
+
+  absl::StatusOr<std::shared_ptr<const Resident>> Find(const std::string& handle);
+  absl::StatusOr<std::shared_ptr<Upload>> FindUpload(const std::string& handle);
+  absl::Status Release(const std::string& handle);
+
+  void DropExpired();
+  int64_t used_bytes() const { return used_bytes_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  // Holds one of the two.
+  struct Entry {
+    std::shared_ptr<const Resident> tensor;
+    std::shared_ptr<Upload> upload;
+    Clock::time_point last_use;
+  };
+
+  std::string Insert(Entry entry);
+  // REQUIRES: mutex_ is held.
+  absl::StatusOr<Entry*> Use(const std::string& handle);
+  bool TryCharge(int64_t bytes);
+
+  Backend& backend_;
+  const Limits limits_;
+  const std::string prefix_;  // "POD/BOOT/"
+  std::atomic<int64_t> used_bytes_ = 0;
+  std::atomic<uint64_t> generations_ = 0;
+  std::mutex mutex_;
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+}  // namespace blockscale::server
