@@ -69,7 +69,8 @@ class Workload {
     const int threads = tbb::info::default_concurrency();
     tbb::parallel_for(0, threads, [&](int64_t i) {
       const int64_t begin = bytes_ * i / threads;
-      std::copy(input_.data + begin, input_.data + bytes_ * (i + 1) / threads, output_.data + begin);
+      std::copy(input_.data + begin, input_.data + bytes_ * (i + 1) / threads,
+                output_.data + begin);
     });
   }
 
@@ -138,7 +139,8 @@ void Measure(benchmark::State& state, const Setup& setup, bool quantizes, const 
   for ([[maybe_unused]] const auto& round : state) {
     const size_t turn = times.size();
     copy_times.push_back(sets[(turn + sets.size() / 2) % sets.size()].Time(&Workload::Copy));
-    times.push_back(sets[turn % sets.size()].Time(quantizes ? &Workload::Quantize : &Workload::Dequantize));
+    times.push_back(
+        sets[turn % sets.size()].Time(quantizes ? &Workload::Quantize : &Workload::Dequantize));
     state.SetIterationTime(times.back());
   }
   state.SetLabel(sets[0].kernel());
@@ -157,16 +159,19 @@ void RegisterAll(const Setup& setup) {
           absl::StrFormat("%s/%s/%dx%d", group, options, extent.rows, extent.columns);
       const bool quantizes = std::string(group) != "dequantize";
       const Recipe recipe = RecipeOf("format=" + options);
-      benchmark::RegisterBenchmark(name.c_str(), Measure, std::cref(setup), quantizes, recipe, extent)
+      benchmark::RegisterBenchmark(name.c_str(), Measure, std::cref(setup), quantizes, recipe,
+                                   extent)
           ->UseManualTime()
           ->Iterations(kRounds)
           ->Unit(benchmark::kMillisecond);
     }
   };
-  for (const std::string format : {"mxfp8", "fp8-block", "fp8-block block=128x128", "mxfp4", "nvfp4"}) {
+  for (const std::string format :
+       {"mxfp8", "fp8-block", "fp8-block block=128x128", "mxfp4", "nvfp4"}) {
     for (const ScaleLayout layout : LayoutsOf(RecipeOf("format=" + format).format)) {
       const bool compact = layout == ScaleLayout::kCompact;
-      const std::string options = format + (compact ? "" : absl::StrCat(" scale-layout=", NameOf(layout)));
+      const std::string options =
+          format + (compact ? "" : absl::StrCat(" scale-layout=", NameOf(layout)));
       add("rowwise", options);
       add("dequantize", options);
     }
@@ -175,8 +180,9 @@ void RegisterAll(const Setup& setup) {
   add("both", "mxfp8 columnwise=untransposed");
   add("rowwise", "fp8-block scale-type=fp32");
   add("dequantize", "fp8-block scale-type=fp32");
-  for (const char* options : {"nvfp4 block=16x16", "nvfp4 columnwise=transposed rht=true", "nvfp4 four-over-six=mse",
-                              "nvfp4 stochastic-seed=1", "mxfp4 like=deepgemm"}) {
+  for (const char* options :
+       {"nvfp4 block=16x16", "nvfp4 columnwise=transposed rht=true", "nvfp4 four-over-six=mse",
+        "nvfp4 stochastic-seed=1", "mxfp4 like=deepgemm"}) {
     add("variant", options);
   }
 }

@@ -6,7 +6,7 @@ if(BLOCKSCALE_CUDA)
   find_package(CUDAToolkit 12.0 QUIET)
 endif()
 if(NOT BLOCKSCALE_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-  message(STATUS "Building without the CUDA back end (it needs nvcc 12.0 or later)")
+  message(NOTICE "Building without the CUDA back end (it needs nvcc 12.0 or later)")
   return()
 endif()
 
@@ -22,7 +22,7 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 enable_language(CUDA)
 set(BLOCKSCALE_WITH_CUDA ON)
-message(STATUS "Building the CUDA back end for ${CMAKE_CUDA_ARCHITECTURES}")
+message(NOTICE "Building the CUDA back end for ${CMAKE_CUDA_ARCHITECTURES}")
 
 # CMake 3.25 does not know nvcc's C++20. The byte contract forbids fused multiply-adds.
 set(BLOCKSCALE_NVCC_FLAGS -std=c++20 --fmad=false -Xcompiler=-ffp-contract=off)

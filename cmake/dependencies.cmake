@@ -16,6 +16,7 @@ endif()
 find_package(gRPC CONFIG REQUIRED)
 
 if(BLOCKSCALE_TESTS)
+  find_package(CURL REQUIRED)
   find_package(GTest CONFIG REQUIRED)
   find_package(Boost CONFIG REQUIRED COMPONENTS context)
   find_package(benchmark CONFIG REQUIRED)

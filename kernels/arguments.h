@@ -13,7 +13,8 @@ struct QuantizeTarget {
   // The kernel writes every data byte and every scale. It reads the global scale, and leaves
   // the scales' padding alone.
   Plane plane;
-  // If set, the blocks' maxima as AmaxScope::kBlock lays them out, used in place of the input's own.
+  // If set, the blocks' maxima as AmaxScope::kBlock lays them out, used in place of the input's
+  // own.
   const float* block_amax = nullptr;
 };
 
@@ -38,7 +39,8 @@ struct DequantizeArgs {
   MatrixView output;
 };
 
-// Raises each of the `count` zeroed maxima to the largest AmaxTerm of the values that LoadRun gives.
+// Raises each of the `count` zeroed maxima to the largest AmaxTerm of the values that LoadRun
+// gives.
 struct AmaxArgs {
   Recipe recipe;
   MatrixView input;

@@ -10,7 +10,8 @@
 namespace blockscale {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(const std::string& vendor, [[maybe_unused]] const DeviceOptions& options) {
+absl::StatusOr<std::unique_ptr<Backend>> OpenGpu(const std::string& vendor,
+                                                 [[maybe_unused]] const DeviceOptions& options) {
 #ifdef BLOCKSCALE_WITH_CUDA
   if (vendor == "cuda") return NewGpuBackend(options.pooled_bytes);
 #endif
@@ -23,7 +24,8 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(const std::string& device,
                                                     const DeviceOptions& options) {
   if (device == "cpu") return NewCpuBackend();
   if (device == "reference") return NewReferenceBackend();
-  if (device == "cuda" || device == "hip") return Within("device " + device, OpenGpu(device, options));
+  if (device == "cuda" || device == "hip")
+    return Within("device " + device, OpenGpu(device, options));
   if (device != "auto") {
     return Invalid("device ", Quoted(device), " is not one of auto, cpu, cuda, hip, reference");
   }

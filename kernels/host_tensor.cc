@@ -156,9 +156,8 @@ absl::StatusOr<HostQuantized> HostOperations::Relayout(const HostQuantized& inpu
   for (const Part part : {Part::kGlobalScale, Part::kColumnwiseGlobalScale}) {
     output.parts[part] = input.parts[part];
   }
-  BS_RETURN_IF_ERROR(Run([&](Call& call) {
-    return call.Do(&Runner::Merge, call.In(input), 0, call.Out(output));
-  }));
+  BS_RETURN_IF_ERROR(Run(
+      [&](Call& call) { return call.Do(&Runner::Merge, call.In(input), 0, call.Out(output)); }));
   return output;
 }
 

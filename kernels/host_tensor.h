@@ -66,7 +66,8 @@ class HostOperations {
                                      Direction direction) const;
   // Moves the block scales to another layout.
   absl::StatusOr<HostQuantized> Relayout(const HostQuantized& input, ScaleLayout layout) const;
-  absl::StatusOr<HostTensor> Gemm(const HostQuantized& a, const HostQuantized& b, DType dtype) const;
+  absl::StatusOr<HostTensor> Gemm(const HostQuantized& a, const HostQuantized& b,
+                                  DType dtype) const;
 
  private:
   class Call;

@@ -52,14 +52,17 @@ class Runner {
   absl::StatusOr<uint8_t*> In(std::span<const uint8_t> host);
   // Where kernels write what Finish leaves in `host`.
   absl::StatusOr<uint8_t*> Out(std::span<uint8_t> host);
-  void CopyOnFinish(std::span<uint8_t> host, uint8_t* device) { outputs_.emplace_back(host, device); }
+  void CopyOnFinish(std::span<uint8_t> host, uint8_t* device) {
+    outputs_.emplace_back(host, device);
+  }
   // Uninitialised memory that lasts as long as the runner.
   absl::StatusOr<uint8_t*> Scratch(int64_t bytes);
   absl::Status Finish();
 
   absl::Status Quantize(const MatrixView& input, const QuantizedView& output,
                         const QuantizeOptions& options = {});
-  absl::Status Dequantize(const QuantizedView& input, Direction direction, const MatrixView& output);
+  absl::Status Dequantize(const QuantizedView& input, Direction direction,
+                          const MatrixView& output);
   // `maxima` holds the AmaxGrid.
   absl::Status Amax(const Recipe& recipe, const MatrixView& input, Direction direction,
                     AmaxScope scope, float* maxima);

@@ -29,7 +29,8 @@ class RunStyle {
     const float sign = bits % 2 == 0 ? 1 : -1;
     if (kind_ == 0) return sign * 0;
     if (kind_ == 1) return std::ldexp(sign * static_cast<float>(bits / 2 % 32), exponent_ - 4);
-    if (kind_ == 2) return std::ldexp(BellShaped(bits), exponent_ - static_cast<int>(random() % 36));
+    if (kind_ == 2)
+      return std::ldexp(BellShaped(bits), exponent_ - static_cast<int>(random() % 36));
     return std::ldexp(BellShaped(bits), exponent_);
   }
 

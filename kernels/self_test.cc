@@ -35,7 +35,8 @@ class Tester {
 
   // Runs `operation` with each kernel of Args that takes it, and judges the result by `agrees`.
   template <typename Args, typename Operation, typename Agrees>
-  void Check(const char* name, const char* recipe, const Operation& operation, const Agrees& agrees) {
+  void Check(const char* name, const char* recipe, const Operation& operation,
+             const Agrees& agrees) {
     const auto expected = operation(HostOperations(*reference_));
     bool served = false;
     for (Kernel<Args>& kernel : backend_.kernels<Args>()) {
@@ -46,13 +47,14 @@ class Tester {
         continue;
       }
       kernel.dropped = true;
-      report.dropped.push_back(absl::StrCat(name, " ", kernel.name, ": ",
-                                            actual.ok() ? "disagrees with the reference" : actual.status().message(),
-                                            " on ", recipe));
+      report.dropped.push_back(
+          absl::StrCat(name, " ", kernel.name, ": ",
+                       actual.ok() ? "disagrees with the reference" : actual.status().message(),
+                       " on ", recipe));
     }
     if (served) return;
-    report.status.Update(absl::InternalError(
-        absl::StrCat("no ", name, " kernel passed the self-test on ", recipe)));
+    report.status.Update(
+        absl::InternalError(absl::StrCat("no ", name, " kernel passed the self-test on ", recipe)));
   }
 
   HostQuantized Quantized(const HostTensor& input, const char* recipe) const {
@@ -86,18 +88,30 @@ SelfTestReport SelfTest(Backend& backend) {
     // Amax goes first: Quantize uses it, and must not be blamed for it.
     for (const Direction direction : kDirections) {
       if (!Has(recipe, direction)) continue;
-      const AmaxScope scope = recipe.format == Format::kNvfp4 ? AmaxScope::kTensor : AmaxScope::kBlock;
-      tester.Check<AmaxArgs>("amax", test.recipe,
-          [&](const HostOperations& on) { return on.Amax(input, recipe, direction, scope); }, equal);
-      tester.Check<DequantizeArgs>("dequantize", test.recipe,
-          [&](const HostOperations& on) { return on.Dequantize(quantized, test.dtype, direction); }, equal);
+      const AmaxScope scope =
+          recipe.format == Format::kNvfp4 ? AmaxScope::kTensor : AmaxScope::kBlock;
+      tester.Check<AmaxArgs>(
+          "amax", test.recipe,
+          [&](const HostOperations& on) { return on.Amax(input, recipe, direction, scope); },
+          equal);
+      tester.Check<DequantizeArgs>(
+          "dequantize", test.recipe,
+          [&](const HostOperations& on) { return on.Dequantize(quantized, test.dtype, direction); },
+          equal);
     }
-    tester.Check<QuantizeArgs>("quantize", test.recipe,
+    tester.Check<QuantizeArgs>(
+        "quantize", test.recipe,
         [&](const HostOperations& on) { return on.Quantize(input, recipe); }, equal);
-    tester.Check<MeasureArgs>("measure", test.recipe,
-        [&](const HostOperations& on) { return on.Measure(input, quantized, Direction::kRowwise); }, SameStats);
-    tester.Check<MergeArgs>("merge", test.recipe,
-        [&](const HostOperations& on) { return on.Relayout(quantized, LayoutsOf(recipe.format)[1]); }, equal);
+    tester.Check<MeasureArgs>(
+        "measure", test.recipe,
+        [&](const HostOperations& on) { return on.Measure(input, quantized, Direction::kRowwise); },
+        SameStats);
+    tester.Check<MergeArgs>(
+        "merge", test.recipe,
+        [&](const HostOperations& on) {
+          return on.Relayout(quantized, LayoutsOf(recipe.format)[1]);
+        },
+        equal);
   }
   return tester.report;
 }
@@ -114,8 +128,8 @@ SelfTestReport SelfTestGemm(Backend& backend) {
   for (const auto& pair : pairs) {
     const HostQuantized a = tester.Quantized(left, pair.first);
     const HostQuantized b = tester.Quantized(right, pair.second);
-    tester.Check<GemmArgs>("gemm", pair.second,
-        [&](const HostOperations& on) { return on.Gemm(a, b, DType::kFp32); },
+    tester.Check<GemmArgs>(
+        "gemm", pair.second, [&](const HostOperations& on) { return on.Gemm(a, b, DType::kFp32); },
         [&](const HostTensor& actual, const HostTensor& expected) {
           return RelativeError(actual, expected) < GemmErrorBound(backend);
         });

@@ -24,7 +24,8 @@ std::span<uint8_t> AllocateFloats(int64_t bytes, pb::RepeatedField<float>* field
 absl::Status CheckKnownFields(const pb::Message& message) {
   const pb::Reflection& reflection = *message.GetReflection();
   if (const pb::UnknownFieldSet& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
-    return Invalid(message.GetDescriptor()->name(), " has unknown field ", unknown.field(0).number());
+    return Invalid(message.GetDescriptor()->name(), " has unknown field ",
+                   unknown.field(0).number());
   }
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const pb::FieldDescriptor* field = message.GetDescriptor()->field(i);
@@ -46,7 +47,9 @@ absl::StatusOr<Shape> ReadShape(const ApiShape& shape) {
   return result;
 }
 
-void WriteShape(const Shape& shape, ApiShape* message) { message->Assign(shape.begin(), shape.end()); }
+void WriteShape(const Shape& shape, ApiShape* message) {
+  message->Assign(shape.begin(), shape.end());
+}
 
 absl::StatusOr<Recipe> ReadRecipe(const v1::Recipe& message) {
   const pb::Reflection& reflection = *v1::Recipe::GetReflection();
@@ -74,38 +77,45 @@ absl::StatusOr<Recipe> ReadRecipe(const v1::Recipe& message) {
 void WriteRecipe(const Recipe& recipe, v1::Recipe* message) {
   const pb::Reflection& reflection = *v1::Recipe::GetReflection();
   const RecipeOptions options = OptionsOf(recipe);
-  ForEachOption(options, [&]<typename T>(const char* name, const std::optional<T>& option, const char*) {
-    if (!option) return;
-    const pb::FieldDescriptor* field = RecipeField(name);
-    if constexpr (std::is_enum_v<T>) {
-      reflection.SetEnumValue(message, field, WriteEnum<int>(*option));
-    } else if constexpr (std::is_same_v<T, bool>) {
-      reflection.SetBool(message, field, *option);
-    } else if constexpr (std::is_same_v<T, float>) {
-      reflection.SetFloat(message, field, *option);
-    } else {
-      reflection.SetUInt64(message, field, *option);
-    }
-  });
+  ForEachOption(options,
+                [&]<typename T>(const char* name, const std::optional<T>& option, const char*) {
+                  if (!option) return;
+                  const pb::FieldDescriptor* field = RecipeField(name);
+                  if constexpr (std::is_enum_v<T>) {
+                    reflection.SetEnumValue(message, field, WriteEnum<int>(*option));
+                  } else if constexpr (std::is_same_v<T, bool>) {
+                    reflection.SetBool(message, field, *option);
+                  } else if constexpr (std::is_same_v<T, float>) {
+                    reflection.SetFloat(message, field, *option);
+                  } else {
+                    reflection.SetUInt64(message, field, *option);
+                  }
+                });
 }
 
 PerPart<ByteSpan> PartsOf(const v1::Tensor& message) { return {BytesOf(message.data())}; }
 
 PerPart<ByteSpan> PartsOf(const v1::QuantizedTensor& message) {
-  return {BytesOf(message.data()), BytesOf(message.scales()), FloatBytes(message.global_scale()),
-          BytesOf(message.columnwise_data()), BytesOf(message.columnwise_scales()), FloatBytes(message.columnwise_global_scale())};
+  return {BytesOf(message.data()),
+          BytesOf(message.scales()),
+          FloatBytes(message.global_scale()),
+          BytesOf(message.columnwise_data()),
+          BytesOf(message.columnwise_scales()),
+          FloatBytes(message.columnwise_global_scale())};
 }
 
 absl::StatusOr<TensorRef> ReadTensor(const v1::Tensor& message) {
   BS_ASSIGN_OR_RETURN(const DType dtype, ReadRequiredEnum<DType>("dtype", message.dtype()));
   BS_ASSIGN_OR_RETURN(Shape shape, ReadShape(message.shape()));
-  return TensorRef{TensorSpec::Plain(dtype, std::move(shape)), PartsOf(message), message.row_stride()};
+  return TensorRef{TensorSpec::Plain(dtype, std::move(shape)), PartsOf(message),
+                   message.row_stride()};
 }
 
 absl::StatusOr<TensorRef> ReadTensor(const v1::QuantizedTensor& message) {
   BS_ASSIGN_OR_RETURN(const Recipe recipe, ReadRecipe(message.recipe()));
   BS_ASSIGN_OR_RETURN(Shape shape, ReadShape(message.shape()));
-  return TensorRef{TensorSpec::Quantized(recipe, std::move(shape)), PartsOf(message), message.data_row_stride()};
+  return TensorRef{TensorSpec::Quantized(recipe, std::move(shape)), PartsOf(message),
+                   message.data_row_stride()};
 }
 
 void WriteSpec(const TensorSpec& spec, v1::Tensor* message) {
@@ -159,14 +169,18 @@ void WriteLayouts(const TensorSpec& spec, pb::RepeatedPtrField<v1::PartLayout>* 
 }
 
 Maxima ReadMaxima(const v1::Maxima& message) {
-  const auto read = [](const pb::RepeatedField<float>& field) { return std::vector(field.begin(), field.end()); };
+  const auto read = [](const pb::RepeatedField<float>& field) {
+    return std::vector(field.begin(), field.end());
+  };
   return {{read(message.amax()), read(message.columnwise_amax())},
           {read(message.block_amax()), read(message.columnwise_block_amax())},
           message.as_global_scale()};
 }
 
 void WriteMaxima(const Maxima& maxima, v1::Maxima* message) {
-  const auto write = [](const std::vector<float>& values, pb::RepeatedField<float>* field) { field->Assign(values.begin(), values.end()); };
+  const auto write = [](const std::vector<float>& values, pb::RepeatedField<float>* field) {
+    field->Assign(values.begin(), values.end());
+  };
   write(maxima.global[Direction::kRowwise], message->mutable_amax());
   write(maxima.global[Direction::kColumnwise], message->mutable_columnwise_amax());
   write(maxima.blocks[Direction::kRowwise], message->mutable_block_amax());
@@ -182,7 +196,8 @@ absl::StatusOr<Shard> ReadShard(const v1::Shard& message) {
 }
 
 ErrorStats ReadStatistics(const v1::Statistics& message) {
-  return {message.signal_energy(), message.error_energy(), message.largest_error(), message.saturated(), message.underflowed()};
+  return {message.signal_energy(), message.error_energy(), message.largest_error(),
+          message.saturated(), message.underflowed()};
 }
 
 void WriteStatistics(const ErrorStats& stats, v1::Statistics* message) {

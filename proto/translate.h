@@ -53,7 +53,8 @@ void WriteSpec(const TensorSpec& spec, v1::QuantizedTensor* message);
 std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::Tensor* message);
 std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::QuantizedTensor* message);
 
-void WriteLayouts(const TensorSpec& spec, google::protobuf::RepeatedPtrField<v1::PartLayout>* layouts);
+void WriteLayouts(const TensorSpec& spec,
+                  google::protobuf::RepeatedPtrField<v1::PartLayout>* layouts);
 
 Maxima ReadMaxima(const v1::Maxima& message);
 void WriteMaxima(const Maxima& maxima, v1::Maxima* message);

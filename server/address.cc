@@ -1,6 +1,8 @@
 #include "server/address.h"
 
 #include <arpa/inet.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -20,14 +22,28 @@ absl::StatusOr<Address> Address::Parse(const std::string& text, bool insecure) {
   if (absl::StartsWith(text, "unix:")) return Address{text};
   const size_t colon = text.rfind(':');
   Address address{text.substr(0, colon)};
-  if (colon == std::string::npos || !absl::SimpleAtoi(text.substr(colon + 1), &address.port) || address.port < 0 || address.port > 65535) {
+  if (colon == std::string::npos || !absl::SimpleAtoi(text.substr(colon + 1), &address.port) ||
+      address.port < 0 || address.port > 65535) {
     return Invalid(Quoted(text), " is not HOST:PORT, with a port from 0 to 65535, or unix:PATH");
   }
   // One address, so that a port in use on it is an error and not a quiet move to IPv6.
   if (address.host == "localhost") address.host = "127.0.0.1";
   if (address.host.empty()) address.host = "0.0.0.0";
   if (insecure || IsLoopback(address.host)) return address;
-  return Invalid(Quoted(text), " is not a loopback address, and the server has no TLS or authentication; pass --insecure to listen there anyway");
+  return Invalid(Quoted(text),
+                 " is not a loopback address, and the server has no TLS or authentication; pass "
+                 "--insecure to listen there anyway");
+}
+
+bool Address::IsLiveUnixSocket() const {
+  if (!is_unix()) return false;
+  sockaddr_un name{.sun_family = AF_UNIX};
+  host.copy(name.sun_path, sizeof name.sun_path - 1, host.find(':') + 1);
+  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  const bool live =
+      connect(probe, reinterpret_cast<sockaddr*>(&name), sizeof name) == 0 || errno == EAGAIN;
+  close(probe);
+  return live;
 }
 
 }  // namespace blockscale::server

@@ -12,6 +12,9 @@ struct Address {
   // Takes HOST:PORT or unix:PATH. Unless `insecure`, refuses what other machines could reach.
   static absl::StatusOr<Address> Parse(const std::string& text, bool insecure);
 
+  // gRPC would unlink a Unix socket that another server is listening on, and take its place.
+  bool IsLiveUnixSocket() const;
+
   bool is_unix() const { return port < 0; }
   std::string ToString() const { return is_unix() ? host : absl::StrCat(host, ":", port); }
 };

@@ -4,7 +4,8 @@
 
 namespace blockscale::server {
 
-Admission::Admission(std::vector<std::unique_ptr<Stream>> streams, const Limits& limits) : limits_(limits) {
+Admission::Admission(std::vector<std::unique_ptr<Stream>> streams, const Limits& limits)
+    : limits_(limits) {
   for (std::unique_ptr<Stream>& stream : streams) {
     workers_.emplace_back([this, own = std::move(stream)] { Serve(*own); });
   }
@@ -18,16 +19,19 @@ Admission::~Admission() {
 
 absl::Status Admission::Submit(Job& job, int64_t bytes) {
   if (bytes > limits_.call_budget_bytes) {
-    return absl::OutOfRangeError(absl::StrCat("the call needs ", bytes, " bytes, and the budget for all calls is ",
+    return absl::OutOfRangeError(absl::StrCat("the call needs ", bytes,
+                                              " bytes, and the budget for all calls is ",
                                               limits_.call_budget_bytes, "; cut it into bands"));
   }
   std::unique_lock lock(mutex_);
   if (running_ + std::ssize(queue_) >= std::ssize(workers_) + limits_.max_queued_calls) {
-    return absl::ResourceExhaustedError(absl::StrCat("the queue of ", limits_.max_queued_calls, " calls is full; retry later"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue of ", limits_.max_queued_calls, " calls is full; retry later"));
   }
   if (bytes > limits_.call_budget_bytes - bytes_) {
-    return absl::ResourceExhaustedError(absl::StrCat("the call needs ", bytes, " bytes, and ", bytes_, " of the budget of ",
-                                                     limits_.call_budget_bytes, " are in use; retry later"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the call needs ", bytes, " bytes, and ", bytes_, " of the budget of ",
+                     limits_.call_budget_bytes, " are in use; retry later"));
   }
   queue_.push_back({&job, bytes});
   bytes_ += bytes;

@@ -31,8 +31,11 @@ class AmaxOperation : public OperationOn<v1::AmaxRequest, v1::AmaxResponse> {
     maxima_ = ZeroMaxima(recipe_, source_.spec().extent(), blocks_);
     for (const MaximaSlot& slot : SlotsOf(recipe_, blocks_)) {
       std::vector<float>& values = slot.In(maxima_);
-      BS_ASSIGN_OR_RETURN(uint8_t* const staged, runner.Out({reinterpret_cast<uint8_t*>(values.data()), values.size() * sizeof(float)}));
-      BS_RETURN_IF_ERROR(runner.Amax(recipe_, source_.matrix(), slot.direction, slot.scope, reinterpret_cast<float*>(staged)));
+      BS_ASSIGN_OR_RETURN(
+          uint8_t* const staged,
+          runner.Out({reinterpret_cast<uint8_t*>(values.data()), values.size() * sizeof(float)}));
+      BS_RETURN_IF_ERROR(runner.Amax(recipe_, source_.matrix(), slot.direction, slot.scope,
+                                     reinterpret_cast<float*>(staged)));
     }
     return source_.CheckFinite(runner);
   }
@@ -56,7 +59,8 @@ class AmaxOperation : public OperationOn<v1::AmaxRequest, v1::AmaxResponse> {
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::AmaxRequest& request, v1::AmaxResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::AmaxRequest& request,
+                                        v1::AmaxResponse& response) {
   return std::make_unique<AmaxOperation>(environment, request, response);
 }
 

@@ -23,10 +23,15 @@ absl::Status Guarded(const Step& step) try {
 
 class Call : public grpc::ServerUnaryReactor, public Job {
  public:
-  Call(Environment& environment, Admission& admission, Metrics& metrics, grpc::CallbackServerContext& context,
-       CallMessages messages, std::unique_ptr<Operation> operation)
-      : environment_(environment), admission_(admission), metrics_(metrics), context_(context),
-        messages_(messages), operation_(std::move(operation)) {}
+  Call(Environment& environment, Admission& admission, Metrics& metrics,
+       grpc::CallbackServerContext& context, CallMessages messages,
+       std::unique_ptr<Operation> operation)
+      : environment_(environment),
+        admission_(admission),
+        metrics_(metrics),
+        context_(context),
+        messages_(messages),
+        operation_(std::move(operation)) {}
 
   void Start(const char* method) {
     record_.method = method;
@@ -36,7 +41,8 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     absl::Status status = Guarded([this] { return Plan(); });
     if (status.ok() && operation_->needs_worker) {
       stage_start_ = Clock::now();
-      status = admission_.Submit(*this, record_.request_bytes + operation_->reply_bytes + operation_->scratch_bytes);
+      status = admission_.Submit(
+          *this, record_.request_bytes + operation_->reply_bytes + operation_->scratch_bytes);
       if (status.ok()) return;  // A worker owns the call now.
     }
     record_.status = status;
@@ -78,8 +84,9 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     BS_RETURN_IF_ERROR(operation_->Plan());
     const int64_t limit = environment_.limits.max_message_bytes;
     if (operation_->reply_bytes <= limit) return absl::OkStatus();
-    return absl::OutOfRangeError(absl::StrCat("the reply would have ", operation_->reply_bytes, " bytes, and the limit is ",
-                                              limit, "; cut the call into bands or keep its result resident"));
+    return absl::OutOfRangeError(
+        absl::StrCat("the reply would have ", operation_->reply_bytes, " bytes, and the limit is ",
+                     limit, "; cut the call into bands or keep its result resident"));
   }
 
   absl::Status RunStages(Stream& stream) {
@@ -141,10 +148,12 @@ class Call : public grpc::ServerUnaryReactor, public Job {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartCall(Environment& environment, Admission& admission, Metrics& metrics,
-                                    grpc::CallbackServerContext& context, const char* method,
-                                    CallMessages messages, std::unique_ptr<Operation> operation) {
-  auto* const call = new Call(environment, admission, metrics, context, messages, std::move(operation));
+grpc::ServerUnaryReactor* StartCall(Environment& environment, Admission& admission,
+                                    Metrics& metrics, grpc::CallbackServerContext& context,
+                                    const char* method, CallMessages messages,
+                                    std::unique_ptr<Operation> operation) {
+  auto* const call =
+      new Call(environment, admission, metrics, context, messages, std::move(operation));
   call->Start(method);
   return call;
 }

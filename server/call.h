@@ -17,8 +17,9 @@ struct CallMessages {
 };
 
 // Returns a reactor that deletes itself.
-grpc::ServerUnaryReactor* StartCall(Environment& environment, Admission& admission, Metrics& metrics,
-                                    grpc::CallbackServerContext& context, const char* method,
-                                    CallMessages messages, std::unique_ptr<Operation> operation);
+grpc::ServerUnaryReactor* StartCall(Environment& environment, Admission& admission,
+                                    Metrics& metrics, grpc::CallbackServerContext& context,
+                                    const char* method, CallMessages messages,
+                                    std::unique_ptr<Operation> operation);
 
 }  // namespace blockscale::server

@@ -12,16 +12,21 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
     std::vector<JoinPiece> pieces;
     for (const v1::ConvertRequest::Piece& piece : request_.pieces()) {
       const std::string name = absl::StrCat("piece ", pieces.size());
-      BS_ASSIGN_OR_RETURN(pieces_.emplace_back(), Within(name, Operand::Read(environment_.store, piece.tensor())));
+      BS_ASSIGN_OR_RETURN(pieces_.emplace_back(),
+                          Within(name, Operand::Read(environment_.store, piece.tensor())));
       BS_RETURN_IF_ERROR(Within(name, pieces_.back().CheckSizes()));
-      pieces.push_back({pieces_.back().spec(), piece.has_first_row() ? std::optional(piece.first_row()) : std::nullopt});
+      pieces.push_back({pieces_.back().spec(),
+                        piece.has_first_row() ? std::optional(piece.first_row()) : std::nullopt});
     }
     Concerns(pieces.front().spec);
-    BS_ASSIGN_OR_RETURN(const auto layout, ReadEnum<ScaleLayout>("scale_layout", request_.scale_layout()));
+    BS_ASSIGN_OR_RETURN(const auto layout,
+                        ReadEnum<ScaleLayout>("scale_layout", request_.scale_layout()));
     BS_ASSIGN_OR_RETURN(const Shape shape, ReadShape(request_.shape()));
-    BS_ASSIGN_OR_RETURN(plan_, PlanJoin(pieces, layout, shape.empty() ? std::nullopt : std::optional(shape)));
+    BS_ASSIGN_OR_RETURN(
+        plan_, PlanJoin(pieces, layout, shape.empty() ? std::nullopt : std::optional(shape)));
     Concerns(plan_.output);
-    BS_RETURN_IF_ERROR(result_.Plan(environment_.store, plan_.output, request_, response_.mutable_output()));
+    BS_RETURN_IF_ERROR(
+        result_.Plan(environment_.store, plan_.output, request_, response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
     const PerPart<int64_t> bytes = plan_.output.PartBytes();
     scratch_bytes = 2 * (bytes[Part::kGlobalScale] + bytes[Part::kColumnwiseGlobalScale]);
@@ -37,8 +42,9 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
     const QuantizedView whole = result_.quantized();
     const PerPart<int64_t> bytes = plan_.output.PartBytes();
     for (const Part part : kParts) {
-      BS_RETURN_IF_ERROR(KindOf(part) == Part::kGlobalScale ? JoinGlobalScales(runner.stream(), part, bytes[part])
-                                                            : runner.stream().Zero(whole.parts[part], bytes[part]));
+      BS_RETURN_IF_ERROR(KindOf(part) == Part::kGlobalScale
+                             ? JoinGlobalScales(runner.stream(), part, bytes[part])
+                             : runner.stream().Zero(whole.parts[part], bytes[part]));
     }
     for (size_t i = 0; i < pieces_.size(); ++i) {
       BS_RETURN_IF_ERROR(runner.Merge(pieces_[i].quantized(), plan_.first_rows[i], whole));
@@ -62,18 +68,21 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
       if (extent.rows == 0 && plan_.output.extent().rows != 0) continue;
       const Placement placement = PlaceBand(plan_.output, {plan_.first_rows[i], 0, extent})[part];
       std::vector<uint32_t> own(placement.bytes() / 4);
-      BS_RETURN_IF_ERROR(stream.CopyOut(reinterpret_cast<uint8_t*>(own.data()), pieces_[i].quantized().parts[part], placement.bytes()));
+      BS_RETURN_IF_ERROR(stream.CopyOut(reinterpret_cast<uint8_t*>(own.data()),
+                                        pieces_[i].quantized().parts[part], placement.bytes()));
       for (size_t j = 0; j < own.size(); ++j) {
         const size_t index = placement.offset / 4 + j;
         if (known[index] && joined[index] != own[j]) {
-          return Invalid("piece ", i, " has ", NameOf(part), " ", FloatOf(own[j]), " and an earlier one ", FloatOf(joined[index]),
+          return Invalid("piece ", i, " has ", NameOf(part), " ", FloatOf(own[j]),
+                         " and an earlier one ", FloatOf(joined[index]),
                          "; quantize all pieces with the same amax");
         }
         joined[index] = own[j];
         known[index] = true;
       }
     }
-    return stream.CopyIn(result_.quantized().parts[part], reinterpret_cast<const uint8_t*>(joined.data()), bytes);
+    return stream.CopyIn(result_.quantized().parts[part],
+                         reinterpret_cast<const uint8_t*>(joined.data()), bytes);
   }
 
   std::vector<Operand> pieces_;
@@ -83,7 +92,8 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::ConvertRequest& request, v1::ConvertResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::ConvertRequest& request,
+                                        v1::ConvertResponse& response) {
   return std::make_unique<ConvertOperation>(environment, request, response);
 }
 

@@ -11,7 +11,8 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
   absl::Status Plan() override {
     needs_worker = false;
     DescribeServer(*response_.mutable_server());
-    const bool asks_for_plan = request_.has_recipe() || !request_.shape().empty() || request_.dtype() != 0;
+    const bool asks_for_plan =
+        request_.has_recipe() || !request_.shape().empty() || request_.dtype() != 0;
     return asks_for_plan ? DescribePlan(*response_.mutable_plan()) : absl::OkStatus();
   }
 
@@ -53,7 +54,8 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
     WriteRecipe(recipe, plan.mutable_recipe());
     WriteLayouts(output.spec, plan.mutable_parts());
 
-    const QuantizeArgs args = MakeQuantizeArgs(MatrixAt(input, nullptr), QuantizedAt(output, {}), {});
+    const QuantizeArgs args =
+        MakeQuantizeArgs(MatrixAt(input, nullptr), QuantizedAt(output, {}), {});
     BS_ASSIGN_OR_RETURN(const auto* kernel, ChooseKernel(environment_.backend, args));
     plan.set_kernel(input.spec.TotalBytes() == 0 ? kNoKernel : kernel->name);
     plan.set_native_scaling(ScalesNatively(environment_.backend.info(), recipe));
@@ -71,7 +73,9 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::DescribeRequest& request, v1::DescribeResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment,
+                                        const v1::DescribeRequest& request,
+                                        v1::DescribeResponse& response) {
   return std::make_unique<DescribeOperation>(environment, request, response);
 }
 

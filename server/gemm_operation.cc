@@ -18,7 +18,9 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
     BS_RETURN_IF_ERROR(Within("a", a_.CheckSizes(Direction::kRowwise)));
     BS_RETURN_IF_ERROR(Within("b", b_.CheckSizes(Direction::kRowwise)));
     BS_ASSIGN_OR_RETURN(const auto dtype, ReadEnum<DType>("dtype", request_.dtype()));
-    BS_RETURN_IF_ERROR(result_.Plan(environment_.store, TensorSpec::Plain(dtype.value_or(DType::kBf16), shape), request_, response_.mutable_output()));
+    BS_RETURN_IF_ERROR(result_.Plan(environment_.store,
+                                    TensorSpec::Plain(dtype.value_or(DType::kBf16), shape),
+                                    request_, response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
     return absl::OkStatus();
   }
@@ -47,7 +49,8 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::GemmRequest& request, v1::GemmResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::GemmRequest& request,
+                                        v1::GemmResponse& response) {
   return std::make_unique<GemmOperation>(environment, request, response);
 }
 

@@ -13,14 +13,16 @@ using Json = nlohmann::ordered_json;
 spdlog::logger& Logger() {
   static spdlog::logger logger = [] {
     spdlog::logger made("", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-    made.set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%fZ","level":"%l",%v)", spdlog::pattern_time_type::utc);
+    made.set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%fZ","level":"%l",%v)",
+                     spdlog::pattern_time_type::utc);
     return made;
   }();
   return logger;
 }
 
 spdlog::level::level_enum LevelOf(LogLevel level) {
-  return std::array{spdlog::level::info, spdlog::level::warn, spdlog::level::err}[static_cast<int>(level)];
+  return std::array{spdlog::level::info, spdlog::level::warn,
+                    spdlog::level::err}[static_cast<int>(level)];
 }
 
 void Write(LogLevel level, const Json& fields) {
@@ -53,14 +55,16 @@ void LogCall(const CallRecord& record) {
             {"reply_bytes", record.reply_bytes},
             {"seconds", record.seconds}};
   for (const Stage stage : kStages) {
-    if (const auto seconds = record.stage_seconds[stage]) line[absl::StrCat(NameOf(stage), "_seconds")] = *seconds;
+    if (const auto seconds = record.stage_seconds[stage])
+      line[absl::StrCat(NameOf(stage), "_seconds")] = *seconds;
   }
   if (!record.status.ok()) line["error"] = std::string(record.status.message());
   Write(level, line);
 }
 
 absl::Status LogDropped(const SelfTestReport& report) {
-  for (const std::string& kernel : report.dropped) Log(LogLevel::kError, "kernel_dropped", {{"reason", kernel}});
+  for (const std::string& kernel : report.dropped)
+    Log(LogLevel::kError, "kernel_dropped", {{"reason", kernel}});
   return report.status;
 }
 

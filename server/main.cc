@@ -22,22 +22,36 @@ struct Flags {
 void AddFlags(CLI::App& app, Flags& flags) {
   Limits& limits = flags.server.limits;
   const auto bytes_within = [](CLI::Option* option, int64_t least, int64_t most) {
-    option->check(CLI::Range(least, most))->transform(CLI::AsSizeValue(false).description(""))->type_name("BYTES");
+    option->check(CLI::Range(least, most))
+        ->transform(CLI::AsSizeValue(false).description(""))
+        ->type_name("BYTES");
   };
   app.set_version_flag("--version", BLOCKSCALE_VERSION);
   app.option_defaults()->always_capture_default();
-  app.add_option("--listen", flags.server.listen, "HOST:PORT or unix:PATH for gRPC; port 0 picks one");
+  app.add_option("--listen", flags.server.listen,
+                 "HOST:PORT or unix:PATH for gRPC; port 0 picks one");
   app.add_option("--metrics-listen", flags.server.metrics_listen, "HOST:PORT for /metrics, or off");
-  app.add_flag("--insecure", flags.server.insecure, "Allow addresses other than loopback, with no TLS or authentication");
+  app.add_flag("--insecure", flags.server.insecure,
+               "Allow addresses other than loopback, with no TLS or authentication");
   app.add_option("--device", flags.device, "auto, cpu, cuda or hip");
   app.add_option("--log-level", flags.log_level, "info (logs every call), warning or error");
   app.add_option("--workers", limits.workers, "Calls that run at once")->check(CLI::Range(1, 1024));
-  app.add_option("--max-queued-calls", limits.max_queued_calls, "Calls that may wait for a worker")->check(CLI::Range(0, 1 << 20));
-  bytes_within(app.add_option("--max-message-bytes", limits.max_message_bytes, "Largest request or reply, such as 64MiB"), 4 << 20, 1 << 30);
-  bytes_within(app.add_option("--call-budget-bytes", limits.call_budget_bytes, "Memory for admitted calls"), 32 << 20, int64_t{1} << 50);
-  bytes_within(app.add_option("--resident-budget-bytes", flags.resident_budget_bytes, "Memory for resident tensors; default a quarter of the device's"), 0, int64_t{1} << 50);
-  app.add_option("--resident-ttl-seconds", flags.resident_ttl_seconds, "How long an unused resident tensor lasts")->check(CLI::Range(0.001, 1e9));
-  app.add_option("--drain-seconds", flags.drain_seconds, "How long SIGTERM waits for running calls")->check(CLI::Range(0.0, 1e6));
+  app.add_option("--max-queued-calls", limits.max_queued_calls, "Calls that may wait for a worker")
+      ->check(CLI::Range(0, 1 << 20));
+  bytes_within(app.add_option("--max-message-bytes", limits.max_message_bytes,
+                              "Largest request or reply, such as 64MiB"),
+               4 << 20, 1 << 30);
+  bytes_within(
+      app.add_option("--call-budget-bytes", limits.call_budget_bytes, "Memory for admitted calls"),
+      32 << 20, int64_t{1} << 50);
+  bytes_within(app.add_option("--resident-budget-bytes", flags.resident_budget_bytes,
+                              "Memory for resident tensors; default a quarter of the device's"),
+               0, int64_t{1} << 50);
+  app.add_option("--resident-ttl-seconds", flags.resident_ttl_seconds,
+                 "How long an unused resident tensor lasts")
+      ->check(CLI::Range(0.001, 1e9));
+  app.add_option("--drain-seconds", flags.drain_seconds, "How long SIGTERM waits for running calls")
+      ->check(CLI::Range(0.0, 1e6));
 }
 
 absl::Status Serve(Flags flags) {
@@ -49,9 +63,12 @@ absl::Status Serve(Flags flags) {
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
 
-  BS_ASSIGN_OR_RETURN(const LogLevel level, Within("--log-level", ParseName<LogLevel>(flags.log_level)));
+  BS_ASSIGN_OR_RETURN(const LogLevel level,
+                      Within("--log-level", ParseName<LogLevel>(flags.log_level)));
   SetLogLevel(level);
-  const auto log_no_gpu = [](const absl::Status& why) { Log(LogLevel::kInfo, "no_gpu", {{"reason", std::string(why.message())}}); };
+  const auto log_no_gpu = [](const absl::Status& why) {
+    Log(LogLevel::kInfo, "no_gpu", {{"reason", std::string(why.message())}});
+  };
   BS_ASSIGN_OR_RETURN(const auto backend, OpenDevice(flags.device, {.on_no_gpu = log_no_gpu}));
   const DeviceInfo& device = backend->info();
   Limits& limits = flags.server.limits;
@@ -59,16 +76,22 @@ absl::Status Serve(Flags flags) {
   limits.resident_ttl = std::chrono::duration<double>(flags.resident_ttl_seconds);
 
   BS_ASSIGN_OR_RETURN(const auto server, Server::Start(*backend, flags.server));
-  Log(LogLevel::kInfo, "ready", {{"listen", server->address()}, {"metrics", server->metrics_address()}, {"device", device.backend}, {"device_name", device.name}});
+  Log(LogLevel::kInfo, "ready",
+      {{"listen", server->address()},
+       {"metrics", server->metrics_address()},
+       {"device", device.backend},
+       {"device_name", device.name}});
   // The one line on standard output. Whoever started the server may wait for it.
   std::cout << "listening on " << server->address() << " metrics on " << server->metrics_address()
-            << " device " << device.backend << "\n" << std::flush;
+            << " device " << device.backend << "\n"
+            << std::flush;
 
   const timespec tick{.tv_sec = 0, .tv_nsec = 500'000'000};
   while (!backend->broken() && sigtimedwait(&stop_signals, nullptr, &tick) < 0) server->Tidy();
   Log(LogLevel::kInfo, "draining");
   server->Drain(std::chrono::duration<double>(flags.drain_seconds));
-  if (backend->broken()) return absl::InternalError("the device has failed; only a new process can recover it");
+  if (backend->broken())
+    return absl::InternalError("the device has failed; only a new process can recover it");
   return absl::OkStatus();
 }
 

@@ -10,7 +10,8 @@ namespace blockscale::server {
 namespace {
 
 template <typename Builder>
-auto& Register(prometheus::Registry& registry, Builder builder, const std::string& name, const std::string& help) {
+auto& Register(prometheus::Registry& registry, Builder builder, const std::string& name,
+               const std::string& help) {
   return builder.Name("blockscale_" + name).Help(help).Register(registry);
 }
 
@@ -22,32 +23,47 @@ class Metrics::Endpoint : public prometheus::Exposer {
 
 class Metrics::Families : public prometheus::Collectable {
  public:
-  Families(const DeviceInfo& device, std::function<Load()> read_load) : read_load_(std::move(read_load)) {
-    Register(registry_, prometheus::BuildGauge(), "build_info", "Always 1; the labels describe the server.")
-        .Add({{"version", BLOCKSCALE_VERSION}, {"device", device.backend}, {"device_name", device.name}})
+  Families(const DeviceInfo& device, std::function<Load()> read_load)
+      : read_load_(std::move(read_load)) {
+    Register(registry_, prometheus::BuildGauge(), "build_info",
+             "Always 1; the labels describe the server.")
+        .Add({{"version", BLOCKSCALE_VERSION},
+              {"device", device.backend},
+              {"device_name", device.name}})
         .Set(1);
   }
 
   void Count(const CallRecord& record) {
     static const prometheus::Histogram::BucketBoundaries kSeconds{
-        1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30};
-    static const prometheus::Histogram::BucketBoundaries kBytes{0x1p10, 0x1p12, 0x1p14, 0x1p16, 0x1p18, 0x1p20, 0x1p22, 0x1p24, 0x1p26};
+        1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
+        0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10,   30};
+    static const prometheus::Histogram::BucketBoundaries kBytes{
+        0x1p10, 0x1p12, 0x1p14, 0x1p16, 0x1p18, 0x1p20, 0x1p22, 0x1p24, 0x1p26};
     const std::string method = record.method;
-    requests_.Add({{"method", method}, {"format", record.format}, {"code", absl::StatusCodeToString(record.status.code())}}).Increment();
-    duration_.Add({{"method", method}, {"format", record.format}}, kSeconds).Observe(record.seconds);
+    requests_
+        .Add({{"method", method},
+              {"format", record.format},
+              {"code", absl::StatusCodeToString(record.status.code())}})
+        .Increment();
+    duration_.Add({{"method", method}, {"format", record.format}}, kSeconds)
+        .Observe(record.seconds);
     for (const Stage stage : kStages) {
       const std::optional<double> seconds = record.stage_seconds[stage];
-      if (seconds) stages_.Add({{"method", method}, {"stage", NameOf(stage)}}, kSeconds).Observe(*seconds);
+      if (seconds)
+        stages_.Add({{"method", method}, {"stage", NameOf(stage)}}, kSeconds).Observe(*seconds);
     }
-    bytes_.Add({{"method", method}, {"direction", "request"}}, kBytes).Observe(static_cast<double>(record.request_bytes));
-    bytes_.Add({{"method", method}, {"direction", "reply"}}, kBytes).Observe(static_cast<double>(record.reply_bytes));
+    bytes_.Add({{"method", method}, {"direction", "request"}}, kBytes)
+        .Observe(static_cast<double>(record.request_bytes));
+    bytes_.Add({{"method", method}, {"direction", "reply"}}, kBytes)
+        .Observe(static_cast<double>(record.reply_bytes));
   }
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     const Load load = read_load_();
     running_.Add({}).Set(static_cast<double>(load.running_calls));
     queued_.Add({}).Set(static_cast<double>(load.queued_calls));
-    for (const auto& [pool, bytes] : load.memory_by_pool) memory_.Add({{"pool", pool}}).Set(static_cast<double>(bytes));
+    for (const auto& [pool, bytes] : load.memory_by_pool)
+      memory_.Add({{"pool", pool}}).Set(static_cast<double>(bytes));
     return registry_.Collect();
   }
 
@@ -57,13 +73,22 @@ class Metrics::Families : public prometheus::Collectable {
 
   const std::function<Load()> read_load_;
   prometheus::Registry registry_;
-  Family<prometheus::Counter> requests_ = Register(registry_, prometheus::BuildCounter(), "requests_total", "Finished RPCs.");
-  Family<prometheus::Histogram> duration_ = Register(registry_, prometheus::BuildHistogram(), "request_duration_seconds", "From a decoded request to its reply.");
-  Family<prometheus::Histogram> stages_ = Register(registry_, prometheus::BuildHistogram(), "stage_duration_seconds", "Time in each stage of a call.");
-  Family<prometheus::Histogram> bytes_ = Register(registry_, prometheus::BuildHistogram(), "message_bytes", "Sizes of requests and replies.");
-  Family<prometheus::Gauge> running_ = Register(registry_, prometheus::BuildGauge(), "in_flight_requests", "Calls that a worker is running.");
-  Family<prometheus::Gauge> queued_ = Register(registry_, prometheus::BuildGauge(), "queued_requests", "Calls that wait for a worker.");
-  Family<prometheus::Gauge> memory_ = Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
+  Family<prometheus::Counter> requests_ =
+      Register(registry_, prometheus::BuildCounter(), "requests_total", "Finished RPCs.");
+  Family<prometheus::Histogram> duration_ =
+      Register(registry_, prometheus::BuildHistogram(), "request_duration_seconds",
+               "From a decoded request to its reply.");
+  Family<prometheus::Histogram> stages_ =
+      Register(registry_, prometheus::BuildHistogram(), "stage_duration_seconds",
+               "Time in each stage of a call.");
+  Family<prometheus::Histogram> bytes_ = Register(
+      registry_, prometheus::BuildHistogram(), "message_bytes", "Sizes of requests and replies.");
+  Family<prometheus::Gauge> running_ = Register(
+      registry_, prometheus::BuildGauge(), "in_flight_requests", "Calls that a worker is running.");
+  Family<prometheus::Gauge> queued_ = Register(registry_, prometheus::BuildGauge(),
+                                               "queued_requests", "Calls that wait for a worker.");
+  Family<prometheus::Gauge> memory_ =
+      Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
 };
 
 Metrics::Metrics(const DeviceInfo& device, std::function<Load()> read_load)
@@ -76,7 +101,8 @@ absl::StatusOr<int> Metrics::Expose(const std::string& address) try {
   endpoint_->RegisterCollectable(families_);
   return endpoint_->GetListeningPorts().at(0);
 } catch (const std::exception&) {
-  return absl::UnavailableError(absl::StrCat("cannot serve metrics on ", Quoted(address), "; is the port in use?"));
+  return absl::UnavailableError(
+      absl::StrCat("cannot serve metrics on ", Quoted(address), "; is the port in use?"));
 }
 
 void Metrics::Count(const CallRecord& record) { families_->Count(record); }

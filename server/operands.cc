@@ -7,7 +7,8 @@ namespace {
 
 // What a message says beside its handle must be true of the resident tensor.
 absl::Status CheckAgrees(const v1::Tensor& message, const TensorSpec& spec) {
-  if (spec.recipe) return Invalid("handle is of ", ToString(spec), ", not of an unquantized tensor");
+  if (spec.recipe)
+    return Invalid("handle is of ", ToString(spec), ", not of an unquantized tensor");
   if (message.row_stride() != 0) return Invalid("row_stride does not fit a handle");
   BS_ASSIGN_OR_RETURN(const auto dtype, ReadEnum<DType>("dtype", message.dtype()));
   if (dtype.value_or(spec.dtype) == spec.dtype) return absl::OkStatus();
@@ -56,14 +57,16 @@ absl::Status Operand::Stage(Runner& runner, std::optional<Direction> only) {
   for (const Part part : kParts) {
     if (is_resident()) {
       staged_[part] = resident_->parts[part].get();
-    } else if (!tensor_.parts[part].empty() && only.value_or(DirectionOf(part)) == DirectionOf(part)) {
+    } else if (!tensor_.parts[part].empty() &&
+               only.value_or(DirectionOf(part)) == DirectionOf(part)) {
       BS_ASSIGN_OR_RETURN(staged_[part], runner.In(tensor_.parts[part]));
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(Store& store, const v1::Resident& resident) {
+absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(Store& store,
+                                                                const v1::Resident& resident) {
   if (resident.into().empty()) return nullptr;
   return Within("resident.into", store.Find(resident.into()));
 }

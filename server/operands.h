@@ -33,14 +33,16 @@ class Operand {
 };
 
 // The tensor that `resident.into` names, or null if it names none.
-absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(Store& store, const v1::Resident& resident);
+absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(Store& store,
+                                                                const v1::Resident& resident);
 
 template <typename Message>
 class Result {
  public:
   // With `resident.into`, spec() then has that tensor's logical shape.
   template <typename Request>
-  absl::Status Plan(Store& store, const TensorSpec& spec, const Request& request, Message* message) {
+  absl::Status Plan(Store& store, const TensorSpec& spec, const Request& request,
+                    Message* message) {
     store_ = &store;
     message_ = message;
     tensor_.spec = spec;

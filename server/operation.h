@@ -45,15 +45,22 @@ class Operation {
 };
 
 // The request and the reply outlive the operation.
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::QuantizeRequest&, v1::QuantizeResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::DequantizeRequest&, v1::DequantizeResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::QuantizeRequest&,
+                                        v1::QuantizeResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::DequantizeRequest&,
+                                        v1::DequantizeResponse&);
 std::unique_ptr<Operation> NewOperation(Environment&, const v1::GemmRequest&, v1::GemmResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::ConvertRequest&, v1::ConvertResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::ConvertRequest&,
+                                        v1::ConvertResponse&);
 std::unique_ptr<Operation> NewOperation(Environment&, const v1::AmaxRequest&, v1::AmaxResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::DescribeRequest&, v1::DescribeResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::UploadRequest&, v1::UploadResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::DownloadRequest&, v1::DownloadResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::ReleaseRequest&, v1::ReleaseResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::DescribeRequest&,
+                                        v1::DescribeResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::UploadRequest&,
+                                        v1::UploadResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::DownloadRequest&,
+                                        v1::DownloadResponse&);
+std::unique_ptr<Operation> NewOperation(Environment&, const v1::ReleaseRequest&,
+                                        v1::ReleaseResponse&);
 
 template <typename Request, typename Response>
 class OperationOn : public Operation {

@@ -16,7 +16,9 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
     format = NameOf(recipe_.format);
     BS_RETURN_IF_ERROR(source_.Plan(environment_.store, request_, recipe_));
     Concerns(source_.spec());
-    BS_RETURN_IF_ERROR(result_.Plan(environment_.store, TensorSpec::Quantized(recipe_, source_.spec().shape), request_, response_.mutable_output()));
+    BS_RETURN_IF_ERROR(result_.Plan(environment_.store,
+                                    TensorSpec::Quantized(recipe_, source_.spec().shape), request_,
+                                    response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
     scratch_bytes = source_.scratch_bytes();
     return absl::OkStatus();
@@ -28,7 +30,8 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
     BS_RETURN_IF_ERROR(result_.Stage(runner));
     options_.whole_columns = ExtentOf(source_.whole_shape()).columns;
     options_.first_position = source_.band().row * options_.whole_columns + source_.band().column;
-    options_.global_scales_given = maxima_.has_global() && recipe_.global_scale != GlobalScale::kNone;
+    options_.global_scales_given =
+        maxima_.has_global() && recipe_.global_scale != GlobalScale::kNone;
     for (const Direction direction : kDirections) {
       if (Has(recipe_, direction)) BS_RETURN_IF_ERROR(StageMaxima(runner, direction));
     }
@@ -39,8 +42,10 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
     BS_RETURN_IF_ERROR(runner.Quantize(source_.matrix(), result_.quantized(), options_));
     BS_RETURN_IF_ERROR(source_.CheckFinite(runner));
     if (!request_.statistics()) return absl::OkStatus();
-    BS_ASSIGN_OR_RETURN(uint8_t* const stats, runner.Out({reinterpret_cast<uint8_t*>(&stats_), sizeof stats_}));
-    return runner.Measure(source_.matrix(), result_.quantized(), FirstDirection(recipe_), reinterpret_cast<ErrorStats*>(stats));
+    BS_ASSIGN_OR_RETURN(uint8_t* const stats,
+                        runner.Out({reinterpret_cast<uint8_t*>(&stats_), sizeof stats_}));
+    return runner.Measure(source_.matrix(), result_.quantized(), FirstDirection(recipe_),
+                          reinterpret_cast<ErrorStats*>(stats));
   }
 
   absl::Status Commit() override {
@@ -55,7 +60,8 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
  private:
   absl::StatusOr<Recipe> ChooseRecipe() const {
     if (!request_.has_recipe()) {
-      BS_ASSIGN_OR_RETURN(const auto existing, FindDestination(environment_.store, request_.resident()));
+      BS_ASSIGN_OR_RETURN(const auto existing,
+                          FindDestination(environment_.store, request_.resident()));
       if (existing != nullptr && existing->spec.recipe) return existing->spec.recipe.value();
     }
     return ReadRecipe(request_.recipe());
@@ -79,9 +85,11 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
       options_.block_amax[direction] = reinterpret_cast<const float*>(staged);
     }
     if (!options_.global_scales_given) return absl::OkStatus();
-    const std::vector<float> scales = GlobalScalesOf(maxima_, recipe_, source_.spec().dtype, direction);
+    const std::vector<float> scales =
+        GlobalScalesOf(maxima_, recipe_, source_.spec().dtype, direction);
     const ByteSpan bytes = BytesOf(scales);
-    return runner.stream().CopyIn(result_.quantized().parts[PartOf(direction, Part::kGlobalScale)], bytes.data(), std::ssize(bytes));
+    return runner.stream().CopyIn(result_.quantized().parts[PartOf(direction, Part::kGlobalScale)],
+                                  bytes.data(), std::ssize(bytes));
   }
 
   void WritePlacements(const PerPart<Placement>& placements) {
@@ -107,7 +115,9 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::QuantizeRequest& request, v1::QuantizeResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment,
+                                        const v1::QuantizeRequest& request,
+                                        v1::QuantizeResponse& response) {
   return std::make_unique<QuantizeOperation>(environment, request, response);
 }
 

@@ -7,7 +7,8 @@ namespace {
 absl::Status CheckRange(const TensorSpec& spec, Part part, int64_t offset, int64_t length) {
   const int64_t size = spec.PartBytes()[part];
   if (offset >= 0 && length >= 0 && offset <= size - length) return absl::OkStatus();
-  return Invalid(length, " bytes at offset ", offset, " do not lie within the ", size, " of ", NameOf(part));
+  return Invalid(length, " bytes at offset ", offset, " do not lie within the ", size, " of ",
+                 NameOf(part));
 }
 
 class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse> {
@@ -30,7 +31,8 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
       ranges_.push_back({part, range.offset(), BytesOf(range.data())});
     }
     for (const Range& range : ranges_) {
-      BS_RETURN_IF_ERROR(CheckRange(upload_->spec, range.part, range.offset, std::ssize(range.bytes)));
+      BS_RETURN_IF_ERROR(
+          CheckRange(upload_->spec, range.part, range.offset, std::ssize(range.bytes)));
     }
     return absl::OkStatus();
   }
@@ -45,7 +47,8 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     absl::Status status;
     for (const auto& [part, offset, bytes] : ranges_) {
       WrittenRanges& written = upload_->written[part];
-      status = runner.stream().CopyIn(upload_->tensor->parts[part].get() + offset, bytes.data(), std::ssize(bytes));
+      status = runner.stream().CopyIn(upload_->tensor->parts[part].get() + offset, bytes.data(),
+                                      std::ssize(bytes));
       if (status.ok()) status = written.Add(offset, offset + std::ssize(bytes), kMostRanges);
       if (!status.ok()) break;
     }
@@ -66,7 +69,8 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     for (const Part part : kParts) {
       const int64_t unwritten = upload_->written[part].FirstUnwritten();
       if (unwritten == sizes[part]) continue;
-      return Invalid("cannot seal: byte ", unwritten, " of the ", sizes[part], " of ", NameOf(part), " was never written");
+      return Invalid("cannot seal: byte ", unwritten, " of the ", sizes[part], " of ", NameOf(part),
+                     " was never written");
     }
     std::shared_ptr<const Resident> sealed = std::move(upload_->tensor);
     if (!request_.has_handle()) {
@@ -117,12 +121,14 @@ class DownloadOperation : public OperationOn<v1::DownloadRequest, v1::DownloadRe
     if (!needs_worker) return absl::OkStatus();
     BS_ASSIGN_OR_RETURN(part_, ReadRequiredEnum<Part>("part", request_.part()));
     BS_RETURN_IF_ERROR(CheckRange(spec, part_, request_.offset(), request_.length()));
-    reply_bytes = request_.has_length() ? request_.length() : spec.PartBytes()[part_] - request_.offset();
+    reply_bytes =
+        request_.has_length() ? request_.length() : spec.PartBytes()[part_] - request_.offset();
     return absl::OkStatus();
   }
 
   absl::Status Run(Runner& runner) override {
-    runner.CopyOnFinish(AllocateBytes(reply_bytes, response_.mutable_data()), tensor_->parts[part_].get() + request_.offset());
+    runner.CopyOnFinish(AllocateBytes(reply_bytes, response_.mutable_data()),
+                        tensor_->parts[part_].get() + request_.offset());
     return absl::OkStatus();
   }
 
@@ -143,15 +149,19 @@ class ReleaseOperation : public OperationOn<v1::ReleaseRequest, v1::ReleaseRespo
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::UploadRequest& request, v1::UploadResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::UploadRequest& request,
+                                        v1::UploadResponse& response) {
   return std::make_unique<UploadOperation>(environment, request, response);
 }
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::DownloadRequest& request, v1::DownloadResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment,
+                                        const v1::DownloadRequest& request,
+                                        v1::DownloadResponse& response) {
   return std::make_unique<DownloadOperation>(environment, request, response);
 }
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::ReleaseRequest& request, v1::ReleaseResponse& response) {
+std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::ReleaseRequest& request,
+                                        v1::ReleaseResponse& response) {
   return std::make_unique<ReleaseOperation>(environment, request, response);
 }
 

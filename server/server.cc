@@ -17,8 +17,9 @@ class Service : public v1::Blockscale::CallbackService {
       : environment_(environment), admission_(admission), metrics_(metrics) {}
 
 #define BS_METHOD(Name)                                                                          \
-  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context, const v1::Name##Request* request, \
-                                 v1::Name##Response* response) override {                       \
+  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                           \
+                                 const v1::Name##Request* request, v1::Name##Response* response) \
+      override {                                                                                 \
     return StartCall(environment_, admission_, metrics_, *context, #Name,                        \
                      {*request, *response, *response->mutable_figures()},                        \
                      NewOperation(environment_, *request, *response));                           \
@@ -71,9 +72,10 @@ class GrpcServer : public Server {
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.SetMaxReceiveMessageSize(static_cast<int>(environment_.limits.max_message_bytes));
     builder.RegisterService(&service_);
-    server_ = builder.BuildAndStart();
+    if (!address.IsLiveUnixSocket()) server_ = builder.BuildAndStart();
     if (server_ == nullptr) {
-      return absl::UnavailableError(absl::StrCat("cannot listen on ", Quoted(address.ToString()), "; is it in use?"));
+      return absl::UnavailableError(
+          absl::StrCat("cannot listen on ", Quoted(address.ToString()), "; is it in use?"));
     }
     server_->GetHealthCheckService()->SetServingStatus(v1::Blockscale::service_full_name(), true);
     if (!address.is_unix()) address.port = port;
@@ -88,7 +90,8 @@ class GrpcServer : public Server {
   void Drain(std::chrono::duration<double> grace) override {
     if (server_ == nullptr) return;
     server_->GetHealthCheckService()->Shutdown();
-    server_->Shutdown(std::chrono::system_clock::now() + std::chrono::duration_cast<std::chrono::milliseconds>(grace));
+    server_->Shutdown(std::chrono::system_clock::now() +
+                      std::chrono::duration_cast<std::chrono::milliseconds>(grace));
     server_.reset();
   }
 
@@ -113,8 +116,10 @@ class GrpcServer : public Server {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend, const ServerOptions& options) {
-  BS_ASSIGN_OR_RETURN(const Address address, Within("--listen", Address::Parse(options.listen, options.insecure)));
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend,
+                                                      const ServerOptions& options) {
+  BS_ASSIGN_OR_RETURN(const Address address,
+                      Within("--listen", Address::Parse(options.listen, options.insecure)));
   BS_RETURN_IF_ERROR(LogDropped(SelfTest(backend)));
   std::vector<std::unique_ptr<Stream>> streams(options.limits.workers);
   for (std::unique_ptr<Stream>& stream : streams) {
@@ -122,7 +127,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend, const Se
   }
   auto server = std::make_unique<GrpcServer>(backend, std::move(streams), options.limits);
   if (options.metrics_listen != "off") {
-    BS_ASSIGN_OR_RETURN(const Address metrics, Within("--metrics-listen", Address::Parse(options.metrics_listen, options.insecure)));
+    BS_ASSIGN_OR_RETURN(
+        const Address metrics,
+        Within("--metrics-listen", Address::Parse(options.metrics_listen, options.insecure)));
     BS_RETURN_IF_ERROR(server->ServeMetrics(metrics));
   }
   BS_RETURN_IF_ERROR(server->Listen(address));

@@ -16,7 +16,8 @@ struct ServerOptions {
 class Server {
  public:
   // Runs the self-test, and listens only if it passes. `backend` outlives the server.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend& backend, const ServerOptions& options);
+  static absl::StatusOr<std::unique_ptr<Server>> Start(Backend& backend,
+                                                       const ServerOptions& options);
   virtual ~Server() = default;
 
   // With the ports that were picked for 0.

@@ -3,7 +3,8 @@
 namespace blockscale::server {
 
 absl::Status Source::PlanBand(const v1::Band& message, const Recipe& recipe) {
-  if (spec_.shape.size() != 2) return Invalid("the input has shape ", ToString(spec_.shape), "; a band is 2-D");
+  if (spec_.shape.size() != 2)
+    return Invalid("the input has shape ", ToString(spec_.shape), "; a band is 2-D");
   BS_ASSIGN_OR_RETURN(whole_shape_, ReadShape(message.whole_shape()));
   band_.row = message.row();
   band_.column = message.column();
@@ -14,7 +15,8 @@ absl::Status Source::PlanShard(const v1::Shard& message, const Recipe& recipe) {
   BS_ASSIGN_OR_RETURN(const Shard shard, ReadShard(message));
   BS_ASSIGN_OR_RETURN(band_, WindowOf(shard, input_.tensor(), recipe));
   whole_shape_ = shard.whole_shape;
-  spec_ = TensorSpec::Plain(ShardDType(shard, input_.tensor()), {band_.extent.rows, band_.extent.columns});
+  spec_ = TensorSpec::Plain(ShardDType(shard, input_.tensor()),
+                            {band_.extent.rows, band_.extent.columns});
   shard_ = shard;
   return absl::OkStatus();
 }
@@ -50,12 +52,16 @@ absl::Status Source::CheckFinite(Runner& runner) const {
   std::vector<uint8_t> piece(Smaller(kPiece, span) * size);
   for (int64_t first = 0; first < span; first += kPiece) {
     const int64_t count = Smaller(kPiece, span - first);
-    BS_RETURN_IF_ERROR(runner.stream().CopyOut(piece.data(), matrix_.data + first * size, count * size));
+    BS_RETURN_IF_ERROR(
+        runner.stream().CopyOut(piece.data(), matrix_.data + first * size, count * size));
     for (int64_t i = first; i < first + count; ++i) {
       const float value = LoadValue(matrix_.dtype, piece.data(), i - first);
       if (IsFinite(value) || i % matrix_.row_stride >= matrix_.columns) continue;
-      const int64_t position = (band_.row + i / matrix_.row_stride) * ExtentOf(whole_shape_).columns + band_.column + i % matrix_.row_stride;
-      return Invalid("input has ", IsNan(value) ? "NaN" : "Inf", " at ", ToString(IndexOf(whole_shape_, position)),
+      const int64_t position =
+          (band_.row + i / matrix_.row_stride) * ExtentOf(whole_shape_).columns + band_.column +
+          i % matrix_.row_stride;
+      return Invalid("input has ", IsNan(value) ? "NaN" : "Inf", " at ",
+                     ToString(IndexOf(whole_shape_, position)),
                      "; non-finite propagate would accept it");
     }
   }

@@ -24,7 +24,9 @@ class Source {
   const Shape& whole_shape() const { return whole_shape_; }
   const Band& band() const { return band_; }
   bool is_shard() const { return shard_.has_value(); }
-  int64_t scratch_bytes() const { return shard_ ? spec_.TotalBytes() + input_.spec().TotalBytes() : 0; }
+  int64_t scratch_bytes() const {
+    return shard_ ? spec_.TotalBytes() + input_.spec().TotalBytes() : 0;
+  }
 
   absl::Status Stage(Runner& runner);
   // After Stage.

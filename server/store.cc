@@ -16,7 +16,8 @@ constexpr int64_t kEntryBytes = 4096;
 
 std::string RandomHex(size_t bytes) {
   std::string random(bytes, '\0');
-  if (getentropy(random.data(), bytes) != 0) throw std::system_error(errno, std::generic_category(), "getentropy");
+  if (getentropy(random.data(), bytes) != 0)
+    throw std::system_error(errno, std::generic_category(), "getentropy");
   return absl::BytesToHexString(random);
 }
 
@@ -29,7 +30,9 @@ std::string HostName() {
 }  // namespace
 
 Store::Store(Backend& backend, const Limits& limits)
-    : backend_(backend), limits_(limits), prefix_(absl::StrCat(HostName(), "/", RandomHex(4), "/")) {}
+    : backend_(backend),
+      limits_(limits),
+      prefix_(absl::StrCat(HostName(), "/", RandomHex(4), "/")) {}
 
 bool Store::TryCharge(int64_t bytes) {
   int64_t used = used_bytes_;
@@ -45,8 +48,8 @@ absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec
     DropExpired();
     if (!TryCharge(bytes)) {
       return absl::ResourceExhaustedError(absl::StrCat(
-          "a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(), " of the budget of ",
-          limits_.resident_budget_bytes, " are in use"));
+          "a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(),
+          " of the budget of ", limits_.resident_budget_bytes, " are in use"));
     }
   }
   auto tensor = std::make_shared<Resident>();
@@ -68,20 +71,26 @@ std::string Store::Insert(Entry entry) {
   return handle;
 }
 
-std::string Store::Add(std::shared_ptr<const Resident> tensor) { return Insert({.tensor = std::move(tensor)}); }
-std::string Store::Add(std::shared_ptr<Upload> upload) { return Insert({.upload = std::move(upload)}); }
+std::string Store::Add(std::shared_ptr<const Resident> tensor) {
+  return Insert({.tensor = std::move(tensor)});
+}
+std::string Store::Add(std::shared_ptr<Upload> upload) {
+  return Insert({.upload = std::move(upload)});
+}
 
 // A handle is a secret, so no error repeats it.
 absl::StatusOr<Store::Entry*> Store::Use(const std::string& handle) {
   if (std::ranges::count(handle, '/') != 2) return Invalid("handle is not one that a server gave");
   if (!absl::StartsWith(handle, prefix_)) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "handle is from another server, or from before a restart; those of this one begin ", prefix_));
+        "handle is from another server, or from before a restart; those of this one begin ",
+        prefix_));
   }
   const auto found = entries_.find(handle);
   const Clock::time_point now = Clock::now();
   if (found == entries_.end() || now - found->second.last_use > limits_.resident_ttl) {
-    return absl::NotFoundError(absl::StrCat("handle was released, or expired after ", limits_.resident_ttl.count(), " s without use"));
+    return absl::NotFoundError(absl::StrCat("handle was released, or expired after ",
+                                            limits_.resident_ttl.count(), " s without use"));
   }
   found->second.last_use = now;
   return &found->second;

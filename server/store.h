@@ -24,12 +24,14 @@ struct Upload {
   explicit Upload(TensorSpec described) : spec(std::move(described)) {}
 
   const TensorSpec spec;
-  std::mutex mutex;  // Held while a call writes or seals.
+  std::mutex mutex;                  // Held while a call writes or seals.
   std::shared_ptr<Resident> tensor;  // Null once sealed.
   PerPart<WrittenRanges> written;
 };
 
-inline absl::Status AlreadySealed() { return absl::FailedPreconditionError("handle is sealed already"); }
+inline absl::Status AlreadySealed() {
+  return absl::FailedPreconditionError("handle is sealed already");
+}
 
 // Thread-safe. Every use of a handle renews it.
 class Store {

@@ -20,7 +20,8 @@ class WrittenRanges {
       end = std::max(end, next->second);
     }
     if (ends_.size() >= most) {
-      return absl::ResourceExhaustedError(absl::StrCat("an upload may have at most ", most, " separate ranges; fill the gaps first"));
+      return absl::ResourceExhaustedError(absl::StrCat("an upload may have at most ", most,
+                                                       " separate ranges; fill the gaps first"));
     }
     ends_[begin] = end;
     return absl::OkStatus();

@@ -1,11 +1,39 @@
+# Suites run from this folder, where they find golden/.
+function(add_suite name)
+  add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+# Test code spends its time in the product, so optimising it would only slow the build.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+
 add_library(test_cases kernels/cases.cc)
 target_link_libraries(test_cases PUBLIC blockscale_kernels GTest::gmock)
 
+add_executable(format_test kernels/codec_test.cc kernels/recipe_test.cc kernels/self_test_test.cc)
+target_link_libraries(format_test PRIVATE test_cases GTest::gtest_main)
+if(BLOCKSCALE_WITH_CUDA AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+  target_sources(format_test PRIVATE kernels/vendor_casts_test.cc)
+  target_include_directories(format_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+add_suite(format format_test)
+
 # The suites that any back end must pass.
-add_library(device_suites OBJECT kernels/property_test.cc)
-target_link_libraries(device_suites PUBLIC test_cases)
+add_library(device_suites OBJECT
+  kernels/golden_test.cc kernels/numerics_test.cc kernels/pitfalls_test.cc kernels/property_test.cc)
+target_link_libraries(device_suites PUBLIC test_cases blockscale_files nlohmann_json::nlohmann_json)
 
 add_executable(device_test kernels/device_main.cc)
 target_link_libraries(device_test PRIVATE device_suites blockscale_devices)
-add_test(NAME cpu_kernels COMMAND device_test cpu)
+add_suite(reference_kernels device_test --gtest_filter=Golden.*:Pitfall.* reference)
+add_suite(cpu_kernels device_test --gtest_filter=-Large.* cpu)
+add_suite(cpu_kernels_large device_test --gtest_filter=Large.* cpu)
+
 add_subdirectory(emulator)
+
+add_executable(service_test
+  client/bands_test.cc client/shards_test.cc
+  server/api_test.cc server/flow_test.cc server/resident_test.cc server/test_server.cc)
+target_link_libraries(service_test PRIVATE
+  test_cases blockscale_client blockscale_cpu blockscale_server CURL::libcurl GTest::gtest_main)
+add_suite(service service_test)

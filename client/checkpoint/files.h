@@ -42,7 +42,8 @@ class OutputFile {
   // Checks that the path could be written, without creating anything.
   static absl::Status CheckPath(const std::string& path, bool replace);
   // Reserves the whole size at once, so a full disk is an error here and not a fault later.
-  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path, int64_t size, bool replace);
+  static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path, int64_t size,
+                                                            bool replace);
 
   OutputFile(std::string path, bool replace);
   OutputFile(const OutputFile&) = delete;

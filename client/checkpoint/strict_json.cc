@@ -65,7 +65,9 @@ const Json& Member(const Json& object, const char* key) {
 
 absl::StatusOr<Shape> ReadSizes(const Json& object, const char* key) {
   const Json& array = Member(object, key);
-  const auto is_size = [](const Json& value) { return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX; };
+  const auto is_size = [](const Json& value) {
+    return value.is_number_unsigned() && value.get<uint64_t>() <= INT64_MAX;
+  };
   if (array.is_array() && std::ranges::all_of(array, is_size)) return array.get<Shape>();
   return Invalid(key, " is not a list of whole numbers from 0 to 2^63 - 1");
 }

@@ -10,7 +10,9 @@ constexpr const char* kVersionKey = "blockscale.version";
 constexpr const char* kVersion = "1";
 constexpr std::string_view kTensorKeyPrefix = "blockscale.tensor.";
 
-std::string PartName(const std::string& tensor, Part part) { return absl::StrCat(tensor, ".", NameOf(part)); }
+std::string PartName(const std::string& tensor, Part part) {
+  return absl::StrCat(tensor, ".", NameOf(part));
+}
 
 absl::StatusOr<QuantizedEntry> ReadDescription(const std::string& text) {
   BS_ASSIGN_OR_RETURN(const Json description, ParseJsonObject(text));
@@ -24,12 +26,15 @@ absl::StatusOr<QuantizedEntry> ReadDescription(const std::string& text) {
   BS_ASSIGN_OR_RETURN(entry.tensor.spec.recipe, Resolve(options));
   BS_ASSIGN_OR_RETURN(entry.tensor.spec.shape, ReadSizes(description, "shape"));
   BS_RETURN_IF_ERROR(CheckShape(entry.tensor.spec.shape));
-  BS_ASSIGN_OR_RETURN(entry.source_dtype, Within("dtype", ParseName<DType>(dtype.get<std::string>())));
+  BS_ASSIGN_OR_RETURN(entry.source_dtype,
+                      Within("dtype", ParseName<DType>(dtype.get<std::string>())));
   return entry;
 }
 
 // Moves the tensor's parts out of `stored`.
-absl::StatusOr<QuantizedEntry> TakeQuantized(const std::string& name, const std::string& description, std::map<std::string, StoredTensor>& stored) {
+absl::StatusOr<QuantizedEntry> TakeQuantized(const std::string& name,
+                                             const std::string& description,
+                                             std::map<std::string, StoredTensor>& stored) {
   BS_ASSIGN_OR_RETURN(QuantizedEntry entry, Within("its metadata", ReadDescription(description)));
   const TensorSpec& spec = entry.tensor.spec;
   const PerPart<PartStorage> storage = StorageOf(spec.recipe.value(), spec.shape);
@@ -40,8 +45,8 @@ absl::StatusOr<QuantizedEntry> TakeQuantized(const std::string& name, const std:
     if (node.empty()) return Invalid(Quoted(PartName(name, part)), " is missing");
     const StoredTensor& found = node.mapped();
     if (found.dtype != expected.dtype || found.shape != expected.shape) {
-      return Invalid(Quoted(node.key()), " is ", found.dtype, " ", ToString(found.shape), "; ", ToString(spec),
-                     " needs ", expected.dtype, " ", ToString(expected.shape));
+      return Invalid(Quoted(node.key()), " is ", found.dtype, " ", ToString(found.shape), "; ",
+                     ToString(spec), " needs ", expected.dtype, " ", ToString(expected.shape));
     }
     entry.tensor.parts[part] = found.bytes;
   }
@@ -52,7 +57,8 @@ absl::Status Interpret(TensorFile& file) {
   BS_ASSIGN_OR_RETURN(Safetensors contents, ParseSafetensors(file.mapping.bytes));
   const auto version = contents.metadata.extract(kVersionKey);
   if (!version.empty() && version.mapped() != kVersion) {
-    return Invalid("it has format version ", Quoted(version.mapped()), ", and this release reads version ", kVersion);
+    return Invalid("it has format version ", Quoted(version.mapped()),
+                   ", and this release reads version ", kVersion);
   }
   for (const auto& [key, value] : contents.metadata) {
     if (!key.starts_with(kTensorKeyPrefix)) {
@@ -61,11 +67,13 @@ absl::Status Interpret(TensorFile& file) {
     }
     if (version.empty()) return Invalid("it describes quantized tensors but has no ", kVersionKey);
     const std::string name = key.substr(kTensorKeyPrefix.size());
-    BS_ASSIGN_OR_RETURN(file.quantized[name], Within("tensor " + Quoted(name), TakeQuantized(name, value, contents.tensors)));
+    BS_ASSIGN_OR_RETURN(file.quantized[name], Within("tensor " + Quoted(name),
+                                                     TakeQuantized(name, value, contents.tensors)));
   }
   file.others = std::move(contents.tensors);
   for (const auto& [name, entry] : file.quantized) {
-    if (file.others.contains(name)) return Invalid("it has both a quantized and a plain tensor called ", Quoted(name));
+    if (file.others.contains(name))
+      return Invalid("it has both a quantized and a plain tensor called ", Quoted(name));
   }
   return absl::OkStatus();
 }
@@ -79,16 +87,20 @@ absl::StatusOr<TensorFile> TensorFile::Read(const std::string& path) {
   return file;
 }
 
-absl::Status TensorFileWriter::Add(const std::string& name, const TensorSpec& spec, DType source_dtype) {
+absl::Status TensorFileWriter::Add(const std::string& name, const TensorSpec& spec,
+                                   DType source_dtype) {
   added_[name] = spec;
   if (!spec.recipe) return writer_.Declare(name, SafetensorsNameOf(spec.dtype), spec.shape);
   metadata_[kVersionKey] = kVersion;
-  metadata_[std::string(kTensorKeyPrefix) + name] =
-      Json{{"recipe", TextsOf(OptionsOf(*spec.recipe))}, {"shape", spec.shape}, {"dtype", NameOf(source_dtype)}}.dump();
+  metadata_[std::string(kTensorKeyPrefix) + name] = Json{
+      {"recipe", TextsOf(OptionsOf(*spec.recipe))},
+      {"shape", spec.shape},
+      {"dtype", NameOf(source_dtype)}}.dump();
   const PerPart<PartStorage> storage = StorageOf(*spec.recipe, spec.shape);
   for (const Part part : kParts) {
     if (!storage[part].present) continue;
-    BS_RETURN_IF_ERROR(writer_.Declare(PartName(name, part), storage[part].dtype, storage[part].shape));
+    BS_RETURN_IF_ERROR(
+        writer_.Declare(PartName(name, part), storage[part].dtype, storage[part].shape));
   }
   return absl::OkStatus();
 }
@@ -98,7 +110,8 @@ absl::Status TensorFileWriter::CopyRest(const TensorFile& file) {
     if (added_.contains(name)) continue;
     BS_RETURN_IF_ERROR(Add(name, entry.tensor.spec, entry.source_dtype));
     for (const Part part : kParts) {
-      if (!entry.tensor.parts[part].empty()) copies_[PartName(name, part)] = entry.tensor.parts[part];
+      if (!entry.tensor.parts[part].empty())
+        copies_[PartName(name, part)] = entry.tensor.parts[part];
     }
   }
   for (const auto& [name, tensor] : file.others) {

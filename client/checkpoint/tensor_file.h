@@ -26,7 +26,8 @@ class TensorFileWriter {
   explicit TensorFileWriter(Metadata metadata) : metadata_(std::move(metadata)) {}
 
   // `source_dtype` is recorded if the tensor is quantized.
-  absl::Status Add(const std::string& name, const TensorSpec& spec, DType source_dtype = DType::kBf16);
+  absl::Status Add(const std::string& name, const TensorSpec& spec,
+                   DType source_dtype = DType::kBf16);
   // Adds, as they are, those of the file's tensors whose names have not been added.
   // The file must last until Open.
   absl::Status CopyRest(const TensorFile& file);

@@ -13,26 +13,30 @@ namespace blockscale::cli {
 namespace fs = std::filesystem;
 
 absl::StatusOr<std::unique_ptr<ChildServer>> ChildServer::Start(const std::string& device) {
-  const std::string program = fs::read_symlink("/proc/self/exe").replace_filename("blockscale-server");
+  const std::string program =
+      fs::read_symlink("/proc/self/exe").replace_filename("blockscale-server");
   if (access(program.c_str(), X_OK) != 0) return SystemError("run", program);
   auto child = std::make_unique<ChildServer>();
   std::string folder = fs::temp_directory_path() / "blockscale-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return SystemError("create", folder);
   child->folder_path_ = folder;
-  child->folder_ = Descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY));  // The child inherits it.
+  child->folder_ =
+      Descriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY));  // The child inherits it.
   int ends[2];
   if (!child->folder_.valid() || pipe2(ends, O_CLOEXEC) != 0) return SystemError("run", program);
   const Descriptor from_child(ends[0]);
   Descriptor to_parent(ends[1]);
 
   const std::string address = child->address();
-  const char* const arguments[] = {program.c_str(), "--listen", address.c_str(), "--metrics-listen", "off", "--log-level", "warning",
-                                   "--device", device.c_str(), nullptr};
+  const char* const arguments[] = {
+      program.c_str(), "--listen", address.c_str(), "--metrics-listen", "off",
+      "--log-level",   "warning",  "--device",      device.c_str(),     nullptr};
   const pid_t parent = getpid();
   child->pid_ = fork();
   if (child->pid_ < 0) return SystemError("run", program);
   if (child->pid_ == 0) {
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent && dup2(to_parent.get(), STDOUT_FILENO) >= 0) {
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
+        dup2(to_parent.get(), STDOUT_FILENO) >= 0) {
       execv(program.c_str(), const_cast<char* const*>(arguments));
     }
     _exit(127);
@@ -40,7 +44,8 @@ absl::StatusOr<std::unique_ptr<ChildServer>> ChildServer::Start(const std::strin
   to_parent = Descriptor();
   // The server writes to standard output once, when it is ready.
   char line[512];
-  if (read(from_child.get(), line, sizeof line) <= 0) return absl::UnavailableError("the private server did not start");
+  if (read(from_child.get(), line, sizeof line) <= 0)
+    return absl::UnavailableError("the private server did not start");
   return child;
 }
 
@@ -53,7 +58,9 @@ ChildServer::~ChildServer() {
 }
 
 // Through the descriptor, because a socket's path has at most 107 bytes and TMPDIR may be longer.
-std::string ChildServer::address() const { return absl::StrCat("unix:/proc/self/fd/", folder_.get(), "/socket"); }
+std::string ChildServer::address() const {
+  return absl::StrCat("unix:/proc/self/fd/", folder_.get(), "/socket");
+}
 
 void ChildServer::Unlink() {
   std::error_code ignored;

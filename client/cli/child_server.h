@@ -7,7 +7,8 @@
 
 namespace blockscale::cli {
 
-// It listens in a folder that only this user can enter, and dies with this process, however that ends.
+// It listens in a folder that only this user can enter, and dies with this process, however that
+// ends.
 class ChildServer {
  public:
   // Returns once the server listens. REQUIRES: called on the main thread.

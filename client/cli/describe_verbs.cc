@@ -33,13 +33,15 @@ std::string Mebibytes(int64_t bytes) { return absl::StrCat(bytes >> 20, " MiB");
 
 // Takes 32x4x2880, and shapes as Python prints them.
 absl::StatusOr<Shape> ParseShape(const std::string& text) {
-  const std::string inner = absl::StrReplaceAll(text, {{"[", ""}, {"]", ""}, {"(", ""}, {")", ""}, {"×", "x"}});
+  const std::string inner =
+      absl::StrReplaceAll(text, {{"[", ""}, {"]", ""}, {"(", ""}, {")", ""}, {"×", "x"}});
   const bool tuple = text.find(",)") != std::string::npos;
   std::vector<std::string> sizes = absl::StrSplit(inner, absl::ByAnyChar("xX,"));
   if (tuple || text == "[]" || text == "()") sizes.pop_back();
   Shape shape;
   for (const std::string& size : sizes) {
-    if (!absl::SimpleAtoi(size, &shape.emplace_back())) return Invalid(Quoted(text), " is not a shape such as 32x4x2880");
+    if (!absl::SimpleAtoi(size, &shape.emplace_back()))
+      return Invalid(Quoted(text), " is not a shape such as 32x4x2880");
   }
   BS_RETURN_IF_ERROR(CheckShape(shape));
   return shape;
@@ -52,13 +54,18 @@ absl::Status Info(const Flags& flags) {
   BS_ASSIGN_OR_RETURN(const v1::ServerInfo info, session->client().DescribeServer());
   if (flags.json) return PrintJson(info);
   PrintField("version", info.version());
-  PrintField("device", absl::StrCat(info.device(), " (", info.device_name(), ", ", Mebibytes(info.device_memory_bytes()), ")"));
+  PrintField("device", absl::StrCat(info.device(), " (", info.device_name(), ", ",
+                                    Mebibytes(info.device_memory_bytes()), ")"));
   PrintField("formats", absl::StrJoin(NamesOf(Format{}), ", "));
-  for (const auto& kernels : info.kernels()) PrintField(kernels.operation() + " kernels", absl::StrJoin(kernels.names(), ", "));
+  for (const auto& kernels : info.kernels())
+    PrintField(kernels.operation() + " kernels", absl::StrJoin(kernels.names(), ", "));
   PrintField("largest message", Mebibytes(info.max_message_bytes()));
-  PrintField("calls", absl::StrCat(info.workers(), " running and ", info.max_queued_calls(), " queued, within ", Mebibytes(info.call_budget_bytes())));
-  PrintField("resident tensors", absl::StrCat(Mebibytes(info.resident_bytes()), " of ", Mebibytes(info.resident_budget_bytes()),
-                                              ", expiring after ", info.resident_ttl_seconds(), " s unused"));
+  PrintField("calls", absl::StrCat(info.workers(), " running and ", info.max_queued_calls(),
+                                   " queued, within ", Mebibytes(info.call_budget_bytes())));
+  PrintField("resident tensors",
+             absl::StrCat(Mebibytes(info.resident_bytes()), " of ",
+                          Mebibytes(info.resident_budget_bytes()), ", expiring after ",
+                          info.resident_ttl_seconds(), " s unused"));
   return absl::OkStatus();
 }
 
@@ -67,19 +74,26 @@ absl::Status Describe(const Flags& flags) {
   BS_ASSIGN_OR_RETURN(const Shape shape, Within("--shape", ParseShape(flags.shape)));
   BS_ASSIGN_OR_RETURN(const auto dtype, ParseFlag<DType>("--dtype", flags.dtype));
   BS_ASSIGN_OR_RETURN(const auto session, Session::Open(flags));
-  BS_ASSIGN_OR_RETURN(const v1::Plan plan, session->client().DescribePlan(recipe, shape, dtype.value_or(DType::kBf16)));
+  BS_ASSIGN_OR_RETURN(const v1::Plan plan,
+                      session->client().DescribePlan(recipe, shape, dtype.value_or(DType::kBf16)));
   if (flags.json) return PrintJson(plan);
   PrintField("recipe", ToString(recipe));
   PrintField("shape", ToString(shape));
   for (const v1::PartLayout& layout : plan.parts()) {
     BS_ASSIGN_OR_RETURN(const Part part, ReadRequiredEnum<Part>("part", layout.part()));
-    PrintField(NameOf(part), absl::StrCat(layout.dtype(), " [", absl::StrJoin(layout.shape(), ","), "], ", layout.bytes(), " bytes",
-                                          layout.padding_bytes() == 0 ? "" : absl::StrCat(", ", layout.padding_bytes(), " of them padding")));
+    PrintField(NameOf(part),
+               absl::StrCat(layout.dtype(), " [", absl::StrJoin(layout.shape(), ","), "], ",
+                            layout.bytes(), " bytes",
+                            layout.padding_bytes() == 0
+                                ? ""
+                                : absl::StrCat(", ", layout.padding_bytes(), " of them padding")));
   }
   PrintField("kernel", plan.kernel());
   PrintField("scaling", plan.native_scaling() ? "native" : "emulated");
-  PrintField("bands", absl::StrCat("multiples of ", plan.band_rows(), " rows and ", plan.band_columns(), " columns"));
-  for (const v1::PeerSupport& peer : plan.peers()) PrintField(peer.library(), absl::StrCat(peer.accepts() ? "yes: " : "no: ", peer.rule()));
+  PrintField("bands", absl::StrCat("multiples of ", plan.band_rows(), " rows and ",
+                                   plan.band_columns(), " columns"));
+  for (const v1::PeerSupport& peer : plan.peers())
+    PrintField(peer.library(), absl::StrCat(peer.accepts() ? "yes: " : "no: ", peer.rule()));
   return absl::OkStatus();
 }
 

@@ -21,7 +21,8 @@ void Progress::Update(double share) {
   if (!on_terminal_ || total_ == 0 || now - last_drawn_ < std::chrono::milliseconds(200)) return;
   last_drawn_ = now;
   visible_ = true;
-  const double fraction = (static_cast<double>(done_) + share * static_cast<double>(current_)) / static_cast<double>(total_);
+  const double fraction = (static_cast<double>(done_) + share * static_cast<double>(current_)) /
+                          static_cast<double>(total_);
   const double elapsed = std::chrono::duration<double>(now - start_).count();
   std::cerr << absl::StrFormat("\r\x1b[K%3.0f%%, %.0f s left: %.56s", 100 * fraction,
                                elapsed * (1 - fraction) / std::max(fraction, 1e-6), tensor_);

@@ -7,7 +7,8 @@
 
 namespace blockscale::cli {
 
-void Report::Add(const std::string& tensor, int64_t input_bytes, int64_t output_bytes, const std::optional<ErrorStats>& stats) {
+void Report::Add(const std::string& tensor, int64_t input_bytes, int64_t output_bytes,
+                 const std::optional<ErrorStats>& stats) {
   rows_.push_back({tensor, input_bytes, output_bytes, stats});
   total_.input_bytes += input_bytes;
   total_.output_bytes += output_bytes;
@@ -15,31 +16,40 @@ void Report::Add(const std::string& tensor, int64_t input_bytes, int64_t output_
 }
 
 void Report::Print(const char* verb_done, const Flags& flags, const Usage& usage) const {
-  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  const double seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   if (flags.json) {
     const auto to_json = [](const Row& row) {
       nlohmann::json json{{"input_bytes", row.input_bytes}, {"output_bytes", row.output_bytes}};
       if (!row.stats) return json;
-      json.update({{"sqnr_db", SqnrDecibels(*row.stats)}, {"largest_error", row.stats->largest_error},
-                   {"saturated", row.stats->saturated}, {"underflowed", row.stats->underflowed}});
+      json.update({{"sqnr_db", SqnrDecibels(*row.stats)},
+                   {"largest_error", row.stats->largest_error},
+                   {"saturated", row.stats->saturated},
+                   {"underflowed", row.stats->underflowed}});
       return json;
     };
     nlohmann::json json = to_json(total_);
-    json.update({{"seconds", seconds}, {"kernel_seconds", usage.kernel_seconds}, {"rpcs", usage.rpcs}, {"kernel", usage.last_kernel}});
+    json.update({{"seconds", seconds},
+                 {"kernel_seconds", usage.kernel_seconds},
+                 {"rpcs", usage.rpcs},
+                 {"kernel", usage.last_kernel}});
     for (const Row& row : rows_) json["tensors"][row.tensor] = to_json(row);
     std::cout << json.dump(2) << "\n";
     return;
   }
   const auto print_stats = [](const ErrorStats& stats, const std::string& name) {
-    std::cout << absl::StrFormat("%8.2f %14.4g %10d %12d  %s\n", SqnrDecibels(stats), stats.largest_error, stats.saturated, stats.underflowed, name);
+    std::cout << absl::StrFormat("%8.2f %14.4g %10d %12d  %s\n", SqnrDecibels(stats),
+                                 stats.largest_error, stats.saturated, stats.underflowed, name);
   };
   if (total_.stats) std::cout << " SQNR dB  largest error  saturated  underflowed  tensor\n";
   for (const Row& row : rows_) {
     if (row.stats) print_stats(*row.stats, Quoted(row.tensor));
   }
   if (total_.stats && rows_.size() > 1) print_stats(*total_.stats, "all");
-  std::cout << absl::StrFormat("%s %d %s into %s: %d bytes to %d in %.2f s\n", verb_done, rows_.size(), rows_.size() == 1 ? "tensor" : "tensors",
-                               Quoted(flags.output), total_.input_bytes, total_.output_bytes, seconds);
+  std::cout << absl::StrFormat("%s %d %s into %s: %d bytes to %d in %.2f s\n", verb_done,
+                               rows_.size(), rows_.size() == 1 ? "tensor" : "tensors",
+                               Quoted(flags.output), total_.input_bytes, total_.output_bytes,
+                               seconds);
 }
 
 }  // namespace blockscale::cli

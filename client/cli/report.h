@@ -7,7 +7,8 @@ namespace blockscale::cli {
 
 class Report {
  public:
-  void Add(const std::string& tensor, int64_t input_bytes, int64_t output_bytes, const std::optional<ErrorStats>& stats = {});
+  void Add(const std::string& tensor, int64_t input_bytes, int64_t output_bytes,
+           const std::optional<ErrorStats>& stats = {});
 
   // With --json, one object; otherwise a line of totals, after a table if there are statistics.
   void Print(const char* verb_done, const Flags& flags, const Usage& usage) const;

@@ -46,7 +46,8 @@ class Session {
 
 // The flag's value, if it was given.
 template <typename Enum>
-absl::StatusOr<std::optional<Enum>> ParseFlag(const char* flag, const std::optional<std::string>& text) {
+absl::StatusOr<std::optional<Enum>> ParseFlag(const char* flag,
+                                              const std::optional<std::string>& text) {
   if (!text) return std::nullopt;
   return Within(flag, ParseName<Enum>(*text));
 }

@@ -47,10 +47,12 @@ struct Piece {
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. Fails if no blockscale server answers there.
-  static absl::StatusOr<Client> Connect(const std::string& address, const ClientOptions& options = {});
+  static absl::StatusOr<Client> Connect(const std::string& address,
+                                        const ClientOptions& options = {});
 
   absl::StatusOr<v1::ServerInfo> DescribeServer() const;
-  absl::StatusOr<v1::Plan> DescribePlan(const Recipe& recipe, const Shape& shape, DType dtype) const;
+  absl::StatusOr<v1::Plan> DescribePlan(const Recipe& recipe, const Shape& shape,
+                                        DType dtype) const;
 
   // `output` is for TensorSpec::Quantized(recipe, input.spec.shape).
   absl::Status Quantize(const TensorRef& input, const Recipe& recipe, const TensorBuffers& output,
@@ -59,25 +61,32 @@ class Client {
   absl::Status Dequantize(const TensorRef& input, DType dtype, std::span<uint8_t> output,
                           std::optional<Direction> direction = {}) const;
   // output = a * transpose(b), of GemmShapeOf.
-  absl::Status Gemm(const TensorRef& a, const TensorRef& b, DType dtype, std::span<uint8_t> output) const;
+  absl::Status Gemm(const TensorRef& a, const TensorRef& b, DType dtype,
+                    std::span<uint8_t> output) const;
   // `output` is for the input's spec with this scale layout.
-  absl::Status Relayout(const TensorRef& input, ScaleLayout layout, const TensorBuffers& output) const;
+  absl::Status Relayout(const TensorRef& input, ScaleLayout layout,
+                        const TensorBuffers& output) const;
 
-  absl::StatusOr<Maxima> Amax(const TensorRef& input, const Recipe& recipe, bool blocks = false) const;
+  absl::StatusOr<Maxima> Amax(const TensorRef& input, const Recipe& recipe,
+                              bool blocks = false) const;
 
   // A partial cast: each rank calls ShardAmax, all reduce the results with RaiseMaxima or any
   // elementwise maximum, each calls QuantizeShard, and Join makes the whole.
-  absl::StatusOr<Maxima> ShardAmax(const TensorRef& elements, const Shard& shard, const Recipe& recipe) const;
-  absl::StatusOr<Piece> QuantizeShard(const TensorRef& elements, const Shard& shard, const Recipe& recipe, const Maxima& reduced) const;
+  absl::StatusOr<Maxima> ShardAmax(const TensorRef& elements, const Shard& shard,
+                                   const Recipe& recipe) const;
+  absl::StatusOr<Piece> QuantizeShard(const TensorRef& elements, const Shard& shard,
+                                      const Recipe& recipe, const Maxima& reduced) const;
   // `output` is for the spec that PlanJoin gives. The pieces and the whole are resident meanwhile.
-  absl::Status Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan, const TensorBuffers& output) const;
+  absl::Status Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan,
+                    const TensorBuffers& output) const;
 
   // Resident tensors, by handle.
   absl::StatusOr<std::string> Upload(const TensorRef& tensor) const;
   absl::StatusOr<OwnedTensor> Download(const std::string& handle) const;
   absl::Status Release(const std::string& handle) const;
   // Returns the result's handle: `into` if that names a tensor to update, or else a new one.
-  absl::StatusOr<std::string> QuantizeResident(const std::string& input, const Recipe& recipe, const std::string& into = "") const;
+  absl::StatusOr<std::string> QuantizeResident(const std::string& input, const Recipe& recipe,
+                                               const std::string& into = "") const;
 
   Usage usage() const;
 

@@ -20,7 +20,9 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address) {
 }  // namespace
 
 Connection::Connection(const std::string& address, ClientOptions options)
-    : address_(address), options_(std::move(options)), stub_(v1::Blockscale::NewStub(NewChannel(address))) {}
+    : address_(address),
+      options_(std::move(options)),
+      stub_(v1::Blockscale::NewStub(NewChannel(address))) {}
 
 absl::Status Connection::Record(const grpc::Status& status, const v1::Figures& figures) {
   const std::scoped_lock lock(mutex_);
@@ -40,7 +42,8 @@ Usage Connection::usage() const {
   return usage_;
 }
 
-absl::Status Connection::RunAll(int64_t count, const std::function<absl::Status(int64_t)>& task) const {
+absl::Status Connection::RunAll(int64_t count,
+                                const std::function<absl::Status(int64_t)>& task) const {
   std::mutex mutex;
   int64_t started = 0;
   int64_t finished = 0;
@@ -54,7 +57,8 @@ absl::Status Connection::RunAll(int64_t count, const std::function<absl::Status(
       lock.lock();
       if (!status.ok()) failures[index] = status;
       const std::scoped_lock progress_lock(mutex_);
-      if (options_.on_progress) options_.on_progress(static_cast<double>(++finished) / static_cast<double>(count));
+      if (options_.on_progress)
+        options_.on_progress(static_cast<double>(++finished) / static_cast<double>(count));
     }
   };
   std::vector<std::future<void>> helpers;
@@ -66,20 +70,25 @@ absl::Status Connection::RunAll(int64_t count, const std::function<absl::Status(
   return failures.empty() ? absl::OkStatus() : failures.begin()->second;
 }
 
-BandGrid Connection::BandsOf(Extent whole, Extent alignment, const std::function<int64_t(Extent)>& bytes_of) const {
+BandGrid Connection::BandsOf(Extent whole, Extent alignment,
+                             const std::function<int64_t(Extent)>& bytes_of) const {
   return {whole, LargestBand(whole, alignment, options_.band_bytes, bytes_of)};
 }
 
-absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, const Band& band, const TensorBuffers& output) {
+absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, const Band& band,
+                       const TensorBuffers& output) {
   const PerPart<Placement> placements = PlaceBand(whole, band);
   for (const Part part : kParts) {
     if (std::ssize(parts[part]) != placements[part].bytes()) {
-      return absl::DataLossError(absl::StrCat("the server sent ", parts[part].size(), " bytes of ", NameOf(part), ", not ", placements[part].bytes()));
+      return absl::DataLossError(absl::StrCat("the server sent ", parts[part].size(), " bytes of ",
+                                              NameOf(part), ", not ", placements[part].bytes()));
     }
     // Bands that share a global scale all bring it; the first of them stores it.
     const Extent origin = Along(DirectionOf(part), {band.row, band.column});
     const bool per_line = whole.recipe && whole.recipe->global_scale == GlobalScale::kRow;
-    if (KindOf(part) == Part::kGlobalScale && (origin.columns != 0 || (origin.rows != 0 && !per_line))) continue;
+    if (KindOf(part) == Part::kGlobalScale &&
+        (origin.columns != 0 || (origin.rows != 0 && !per_line)))
+      continue;
     Scatter(placements[part], parts[part].data(), output[part].data());
   }
   return absl::OkStatus();

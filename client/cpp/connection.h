@@ -18,10 +18,12 @@ class Connection {
   Connection(const std::string& address, ClientOptions options);
 
   template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
                                 const Request& request) {
     grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + std::chrono::duration_cast<std::chrono::microseconds>(options_.timeout));
+    context.set_deadline(std::chrono::system_clock::now() +
+                         std::chrono::duration_cast<std::chrono::microseconds>(options_.timeout));
     Response response;
     const grpc::Status status = ((*stub_).*method)(&context, request, &response);
     BS_RETURN_IF_ERROR(Record(status, response.figures()));
@@ -33,7 +35,8 @@ class Connection {
   absl::Status RunAll(int64_t count, const std::function<absl::Status(int64_t)>& task) const;
 
   // The bands of a matrix, each as large as fits a message when it costs `bytes_of`.
-  BandGrid BandsOf(Extent whole, Extent alignment, const std::function<int64_t(Extent)>& bytes_of) const;
+  BandGrid BandsOf(Extent whole, Extent alignment,
+                   const std::function<int64_t(Extent)>& bytes_of) const;
 
   int64_t band_bytes() const { return options_.band_bytes; }
   Usage usage() const;
@@ -54,12 +57,14 @@ void WriteBand(const TensorRef& whole, const Band& band, Message* message) {
   WriteSpec(whole.spec.WithExtent(band.extent), message);
   const PerPart<Placement> placements = PlaceBand(whole.spec, band, whole.Pitch());
   for (const Part part : kParts) {
-    Gather(placements[part], whole.parts[part].data(), AllocatePart(part, placements[part].bytes(), message).data());
+    Gather(placements[part], whole.parts[part].data(),
+           AllocatePart(part, placements[part].bytes(), message).data());
   }
 }
 
 // Copies a band's parts from a reply to their places in the whole. Bands may do so concurrently.
-absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, const Band& band, const TensorBuffers& output);
+absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, const Band& band,
+                       const TensorBuffers& output);
 
 // The tensor without its other direction, which then need not travel or constrain the bands.
 TensorRef OnlyDirection(const TensorRef& tensor, Direction direction);

@@ -12,10 +12,12 @@ class Rows {
     return Rows(input, input.spec, {0, 0, input.spec.extent()}, nullptr);
   }
 
-  static absl::StatusOr<Rows> Of(const TensorRef& elements, const Shard& shard, const Recipe& recipe) {
+  static absl::StatusOr<Rows> Of(const TensorRef& elements, const Shard& shard,
+                                 const Recipe& recipe) {
     BS_RETURN_IF_ERROR(CheckInput(elements));
     BS_ASSIGN_OR_RETURN(const Band window, Within("shard", WindowOf(shard, elements, recipe)));
-    return Rows(elements, TensorSpec::Plain(ShardDType(shard, elements), shard.whole_shape), window, &shard);
+    return Rows(elements, TensorSpec::Plain(ShardDType(shard, elements), shard.whole_shape), window,
+                &shard);
   }
 
   const Band& window() const { return window_; }
@@ -25,7 +27,8 @@ class Rows {
   BandGrid Bands(const Connection& connection, const Recipe& recipe, bool blocks) const {
     return connection.BandsOf(window_.extent, BandAlignment(recipe), [&](Extent band) {
       int64_t maxima_bytes = 0;
-      for (const MaximaSlot& slot : SlotsOf(recipe, blocks)) maxima_bytes += 4 * slot.Count(recipe, band);
+      for (const MaximaSlot& slot : SlotsOf(recipe, blocks))
+        maxima_bytes += 4 * slot.Count(recipe, band);
       return Larger(whole_.WithExtent(band).TotalBytes() + maxima_bytes,
                     TensorSpec::Quantized(recipe, {band.rows, band.columns}).TotalBytes());
     });
@@ -46,7 +49,8 @@ class Rows {
     }
     const TensorSpec spec = whole_.WithExtent(band.extent);
     WriteSpec(spec, request.mutable_input());
-    EmbedShard(*shard_, input_, in_whole, AllocatePart(Part::kData, spec.TotalBytes(), request.mutable_input()).data());
+    EmbedShard(*shard_, input_, in_whole,
+               AllocatePart(Part::kData, spec.TotalBytes(), request.mutable_input()).data());
     return request;
   }
 
@@ -66,7 +70,8 @@ class Rows {
 };
 
 // Of the whole tensor, with zeros outside the window.
-absl::StatusOr<Maxima> AmaxOfRows(Connection& connection, const Rows& rows, const Recipe& recipe, bool blocks) {
+absl::StatusOr<Maxima> AmaxOfRows(Connection& connection, const Rows& rows, const Recipe& recipe,
+                                  bool blocks) {
   Maxima maxima = ZeroMaxima(recipe, rows.whole().extent(), blocks);
   if (rows.window().extent.rows == 0 || rows.window().extent.columns == 0) return maxima;
   const BandGrid bands = rows.Bands(connection, recipe, blocks);
@@ -84,8 +89,9 @@ absl::StatusOr<Maxima> AmaxOfRows(Connection& connection, const Rows& rows, cons
 }
 
 // `maxima` and `output` are of the window.
-absl::Status QuantizeRows(Connection& connection, const Rows& rows, const Recipe& recipe, const Maxima& maxima,
-                          const TensorBuffers& output, ErrorStats* statistics) {
+absl::Status QuantizeRows(Connection& connection, const Rows& rows, const Recipe& recipe,
+                          const Maxima& maxima, const TensorBuffers& output,
+                          ErrorStats* statistics) {
   const Extent extent = rows.window().extent;
   const TensorSpec target = TensorSpec::Quantized(recipe, {extent.rows, extent.columns});
   const BandGrid bands = rows.Bands(connection, recipe, maxima.has_blocks());
@@ -126,15 +132,19 @@ float ScanAmax(const TensorRef& input) {
 
 }  // namespace
 
-absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe, const TensorBuffers& output, const QuantizeSettings& settings) const {
+absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe,
+                              const TensorBuffers& output, const QuantizeSettings& settings) const {
   BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(input));
   const Extent extent = input.spec.extent();
   BS_RETURN_IF_ERROR(CheckBuffers(TensorSpec::Quantized(recipe, input.spec.shape), output));
   BS_RETURN_IF_ERROR(CheckMaxima(settings.maxima, recipe, extent));
   Maxima maxima = settings.maxima;
-  if (!maxima.has_global() && !SeesWholeGlobalScale(recipe, extent, rows.Bands(*connection_, recipe, maxima.has_blocks())[0].extent)) {
+  if (!maxima.has_global() &&
+      !SeesWholeGlobalScale(recipe, extent,
+                            rows.Bands(*connection_, recipe, maxima.has_blocks())[0].extent)) {
     maxima.as_global_scale = false;
-    if (const float amax = SharesGlobalScale(recipe) ? ScanAmax(input) : FloatOf(kNanBits); IsFinite(amax)) {
+    if (const float amax = SharesGlobalScale(recipe) ? ScanAmax(input) : FloatOf(kNanBits);
+        IsFinite(amax)) {
       maxima.global[Direction::kRowwise] = {amax};
     } else {
       BS_ASSIGN_OR_RETURN(const Maxima found, AmaxOfRows(*connection_, rows, recipe, false));
@@ -144,22 +154,29 @@ absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe, cons
   return QuantizeRows(*connection_, rows, recipe, maxima, output, settings.statistics);
 }
 
-absl::StatusOr<Maxima> Client::Amax(const TensorRef& input, const Recipe& recipe, bool blocks) const {
+absl::StatusOr<Maxima> Client::Amax(const TensorRef& input, const Recipe& recipe,
+                                    bool blocks) const {
   BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(input));
   return AmaxOfRows(*connection_, rows, recipe, blocks);
 }
 
-absl::StatusOr<Maxima> Client::ShardAmax(const TensorRef& elements, const Shard& shard, const Recipe& recipe) const {
+absl::StatusOr<Maxima> Client::ShardAmax(const TensorRef& elements, const Shard& shard,
+                                         const Recipe& recipe) const {
   BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(elements, shard, recipe));
   return AmaxOfRows(*connection_, rows, recipe, true);
 }
 
-absl::StatusOr<Piece> Client::QuantizeShard(const TensorRef& elements, const Shard& shard, const Recipe& recipe, const Maxima& reduced) const {
+absl::StatusOr<Piece> Client::QuantizeShard(const TensorRef& elements, const Shard& shard,
+                                            const Recipe& recipe, const Maxima& reduced) const {
   BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(elements, shard, recipe));
   const Band& window = rows.window();
-  BS_ASSIGN_OR_RETURN(const Maxima maxima, MaximaOfWindow(reduced, recipe, rows.whole().extent(), window));
-  Piece piece{OwnedTensor::Zeros(TensorSpec::Quantized(recipe, {window.extent.rows, window.extent.columns})), window.row};
-  BS_RETURN_IF_ERROR(QuantizeRows(*connection_, rows, recipe, maxima, piece.tensor.Buffers(), nullptr));
+  BS_ASSIGN_OR_RETURN(const Maxima maxima,
+                      MaximaOfWindow(reduced, recipe, rows.whole().extent(), window));
+  Piece piece{OwnedTensor::Zeros(
+                  TensorSpec::Quantized(recipe, {window.extent.rows, window.extent.columns})),
+              window.row};
+  BS_RETURN_IF_ERROR(
+      QuantizeRows(*connection_, rows, recipe, maxima, piece.tensor.Buffers(), nullptr));
   return piece;
 }
 

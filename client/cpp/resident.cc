@@ -49,11 +49,14 @@ absl::StatusOr<Description> DescribeResident(Connection& connection, const std::
   v1::DownloadRequest request;
   request.set_handle(handle);
   BS_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Download, request));
-  BS_ASSIGN_OR_RETURN(const TensorRef tensor, response.has_quantized() ? ReadTensor(response.quantized()) : ReadTensor(response.tensor()));
+  BS_ASSIGN_OR_RETURN(const TensorRef tensor, response.has_quantized()
+                                                  ? ReadTensor(response.quantized())
+                                                  : ReadTensor(response.tensor()));
   return Description{tensor.spec, response.generation()};
 }
 
-absl::Status DownloadInto(Connection& connection, const std::string& handle, const Description& tensor, const TensorBuffers& output) {
+absl::Status DownloadInto(Connection& connection, const std::string& handle,
+                          const Description& tensor, const TensorBuffers& output) {
   BS_RETURN_IF_ERROR(CheckBuffers(tensor.spec, output));
   const std::vector<Range> ranges = RangesOf(tensor.spec, connection.band_bytes());
   return connection.RunAll(std::ssize(ranges), [&](int64_t i) -> absl::Status {
@@ -64,8 +67,10 @@ absl::Status DownloadInto(Connection& connection, const std::string& handle, con
     request.set_offset(offset);
     request.set_length(length);
     BS_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Download, request));
-    if (response.generation() != tensor.generation) return absl::AbortedError("the tensor was replaced while it was being downloaded");
-    if (std::ssize(response.data()) != length) return absl::DataLossError("the server sent a range of the wrong size");
+    if (response.generation() != tensor.generation)
+      return absl::AbortedError("the tensor was replaced while it was being downloaded");
+    if (std::ssize(response.data()) != length)
+      return absl::DataLossError("the server sent a range of the wrong size");
     std::ranges::copy(BytesOf(response.data()), output[part].begin() + offset);
     return absl::OkStatus();
   });
@@ -116,7 +121,8 @@ absl::Status Client::Release(const std::string& handle) const {
   return connection_->Call(&Stub::Release, request).status();
 }
 
-absl::StatusOr<std::string> Client::QuantizeResident(const std::string& input, const Recipe& recipe, const std::string& into) const {
+absl::StatusOr<std::string> Client::QuantizeResident(const std::string& input, const Recipe& recipe,
+                                                     const std::string& into) const {
   v1::QuantizeRequest request;
   request.mutable_input()->set_handle(input);
   WriteRecipe(recipe, request.mutable_recipe());
@@ -125,16 +131,19 @@ absl::StatusOr<std::string> Client::QuantizeResident(const std::string& input, c
   return response.output().handle();
 }
 
-absl::Status Client::Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan, const TensorBuffers& output) const {
+absl::Status Client::Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan,
+                          const TensorBuffers& output) const {
   BS_RETURN_IF_ERROR(CheckBuffers(plan.output, output));
-  if (pieces.size() != plan.first_rows.size() || !plan.output.recipe) return Invalid("the plan is not of these pieces");
+  if (pieces.size() != plan.first_rows.size() || !plan.output.recipe)
+    return Invalid("the plan is not of these pieces");
   std::vector<std::string> handles;
   const absl::Cleanup release = [&] {
     for (const std::string& handle : handles) Release(handle).IgnoreError();
   };
   v1::ConvertRequest request;
   for (size_t i = 0; i < pieces.size(); ++i) {
-    BS_ASSIGN_OR_RETURN(const std::string handle, Within(absl::StrCat("piece ", i), Upload(pieces[i])));
+    BS_ASSIGN_OR_RETURN(const std::string handle,
+                        Within(absl::StrCat("piece ", i), Upload(pieces[i])));
     handles.push_back(handle);
     v1::ConvertRequest::Piece& piece = *request.add_pieces();
     piece.mutable_tensor()->set_handle(handle);

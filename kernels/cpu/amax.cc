@@ -26,7 +26,8 @@ void ScanPanels(const AmaxArgs& args, const Tile& tile) {
   const Recipe& recipe = args.recipe;
   ForEachPanel(recipe, args.input, args.direction, tile, [&](const Panel& panel) HWY_ATTR {
     float amax[kPanelLines];
-    const bool finite = PanelMaxima(panel, recipe.non_finite, args.scope != AmaxScope::kBlock, amax);
+    const bool finite =
+        PanelMaxima(panel, recipe.non_finite, args.scope != AmaxScope::kBlock, amax);
     if (!finite && recipe.non_finite == NonFiniteRule::kReject) Raise(*args.non_finite);
     const int64_t group = args.scope == AmaxScope::kTensor ? kPanelLines : 1;
     PoolMaxima(amax, panel.lines, group);
@@ -46,7 +47,8 @@ bool ScanRows(const AmaxArgs& args, const Tile& tile) {
   constexpr int64_t kPrefetchDistance = 4096;
   const int64_t bytes = tile.columns * SizeOf(kDType);
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-    const uint8_t* source = args.input.data + (row * args.input.row_stride + tile.column) * SizeOf(kDType);
+    const uint8_t* source =
+        args.input.data + (row * args.input.row_stride + tile.column) * SizeOf(kDType);
     const PaddedChunks<kVectorBytes> vectors(source, bytes);
     Words maxima = hn::Zero(kI32);
     for (int64_t i = 0; i < CeilDiv(bytes, kVectorBytes); ++i) {
@@ -73,7 +75,8 @@ absl::Status Amax(Stream& stream, const AmaxArgs& args) {
 #endif
     ScanPanels(args, tile);
   };
-  BS_RETURN_IF_ERROR(ForEachTile(stream, matrix, by_rows ? StreamingTile(matrix) : Extent{128, 1024},
+  BS_RETURN_IF_ERROR(ForEachTile(stream, matrix,
+                                 by_rows ? StreamingTile(matrix) : Extent{128, 1024},
                                  TileOrder::kAcrossFirst, scan_tile));
   for (int64_t i = 0; args.as_global_scale && i < args.count; ++i) {
     args.maxima[i] = GlobalScaleOf(args.recipe, args.input.dtype, args.maxima[i]);

@@ -29,7 +29,8 @@ class LineDecoder {
   void operator()(int64_t line, int64_t first, int64_t count, uint8_t* HWY_RESTRICT output) {
     [[maybe_unused]] const bool finite = LoadFactors(line, first, count);
 #if BS_CPU_HAS_VECTORS
-    const uint8_t* codes = plane_.data + line * plane_.pitch + first / CodesPerByte(recipe_.element);
+    const uint8_t* codes =
+        plane_.data + line * plane_.pitch + first / CodesPerByte(recipe_.element);
     if (finite && DecodePacks(codes, count, output)) return;
 #endif
     for (int64_t i = 0; i < count; ++i) {
@@ -129,42 +130,50 @@ class LineDecoder {
   // Every element is exact in bf16, so codes widen in 16-bit lanes: the first eight magnitudes by
   // table, the rest by a shift.
   template <bool kFp4, int kLength>
-  HWY_NOINLINE bool DecodePacks(const uint8_t* line, int64_t line_count, uint8_t* HWY_RESTRICT line_output) {
+  HWY_NOINLINE bool DecodePacks(const uint8_t* line, int64_t line_count,
+                                uint8_t* HWY_RESTRICT line_output) {
     constexpr int64_t kBytes = kFp4 ? kPack / 2 : kPack;
     constexpr int64_t kPrefetchDistance = 2048;
-    const bool by_exponents = kDType == DType::kBf16 && kLength > 16 && FindOffsets(CeilDiv(line_count, kLength));
+    const bool by_exponents =
+        kDType == DType::kBf16 && kLength > 16 && FindOffsets(CeilDiv(line_count, kLength));
     const Shorts table = AsShorts(hn::LoadDup128(kU16, small_values_));
     const Shorts mantissa_weight = SetShorts(1 << (7 - spec_.mantissa_bits));
     const Shorts rebias = SetShorts((127 - spec_.bias) << 7);
     const Shorts nan_code = SetShorts(spec_.nan_code);
     Shorts largest = hn::Zero(kI16);
-    InWholePacks<kLength, kBytes>(line, line_count, [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
-      uint8_t* const output = line_output + first * SizeOf(kDType);
-      const auto widen = [&](int64_t i, Shorts offsets) BS_INLINE_LAMBDA {
-        Prefetch<kBytes>(source, i * kBytes + kPrefetchDistance);
-        const Shorts codes = LoadCodes<kFp4>(source + i * kBytes);
-        const Shorts magnitudes = hn::And(codes, SetShorts(kFp4 ? 0x7 : 0x7F));
-        Shorts bits = hn::TableLookupBytes(table, ByteIndices(hn::And(codes, SetShorts(0x7))));
-        if constexpr (!kFp4) {
-          bits = hn::IfThenElse(hn::Gt(magnitudes, SetShorts(7)),
-                                hn::Add(hn::Mul(magnitudes, mantissa_weight), rebias), bits);
-          largest = hn::Max(largest, hn::IfThenElse(hn::Eq(codes, nan_code), codes, magnitudes));
-        }
-        bits = hn::Add(bits, hn::IfThenZeroElse(hn::Eq(magnitudes, hn::Zero(kI16)), offsets));
-        return hn::Or(bits, hn::ShiftLeft<kFp4 ? 12 : 8>(hn::Xor(codes, magnitudes)));
-      };
-      if (by_exponents) {
-        ForEachPack<kLength>(count, offsets_ + first / kLength, [&](int64_t i, Words offsets) BS_INLINE_LAMBDA {
-          hn::StoreU(hn::BitCast(kU8, widen(i, AsShorts(offsets))), kU8, output + i * kVectorBytes);
+    InWholePacks<kLength, kBytes>(
+        line, line_count,
+        [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
+          uint8_t* const output = line_output + first * SizeOf(kDType);
+          const auto widen = [&](int64_t i, Shorts offsets) BS_INLINE_LAMBDA {
+            Prefetch<kBytes>(source, i * kBytes + kPrefetchDistance);
+            const Shorts codes = LoadCodes<kFp4>(source + i * kBytes);
+            const Shorts magnitudes = hn::And(codes, SetShorts(kFp4 ? 0x7 : 0x7F));
+            Shorts bits = hn::TableLookupBytes(table, ByteIndices(hn::And(codes, SetShorts(0x7))));
+            if constexpr (!kFp4) {
+              bits = hn::IfThenElse(hn::Gt(magnitudes, SetShorts(7)),
+                                    hn::Add(hn::Mul(magnitudes, mantissa_weight), rebias), bits);
+              largest =
+                  hn::Max(largest, hn::IfThenElse(hn::Eq(codes, nan_code), codes, magnitudes));
+            }
+            bits = hn::Add(bits, hn::IfThenZeroElse(hn::Eq(magnitudes, hn::Zero(kI16)), offsets));
+            return hn::Or(bits, hn::ShiftLeft<kFp4 ? 12 : 8>(hn::Xor(codes, magnitudes)));
+          };
+          if (by_exponents) {
+            ForEachPack<kLength>(count, offsets_ + first / kLength,
+                                 [&](int64_t i, Words offsets) BS_INLINE_LAMBDA {
+                                   hn::StoreU(hn::BitCast(kU8, widen(i, AsShorts(offsets))), kU8,
+                                              output + i * kVectorBytes);
+                                 });
+            return;
+          }
+          ForEachPack<kLength>(
+              count, factors_ + first / kLength, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
+                const FloatPack elements = WidenBf16(widen(i, hn::Zero(kI16)));
+                StoreValues({hn::Mul(elements.even, factor), hn::Mul(elements.odd, factor)},
+                            output + i * kPack * SizeOf(kDType));
+              });
         });
-        return;
-      }
-      ForEachPack<kLength>(count, factors_ + first / kLength, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
-        const FloatPack elements = WidenBf16(widen(i, hn::Zero(kI16)));
-        StoreValues({hn::Mul(elements.even, factor), hn::Mul(elements.odd, factor)},
-                    output + i * kPack * SizeOf(kDType));
-      });
-    });
     return hn::AllFalse(kI16, hn::Gt(largest, SetShorts(spec_.max_code)));
   }
 

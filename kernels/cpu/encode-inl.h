@@ -43,7 +43,8 @@ class PackEncoder {
   HWY_INLINE Shorts Codes(const InputPack& pack, FloatPack factors) const {
     const FloatPack rounded{Round(pack.magnitudes.even, factors.even),
                             Round(pack.magnitudes.odd, factors.odd)};
-    const Shorts exponents = AsShorts(hn::MulHigh(hn::BitCast(kU16, HighHalves(rounded)), exponent_weight_));
+    const Shorts exponents =
+        AsShorts(hn::MulHigh(hn::BitCast(kU16, HighHalves(rounded)), exponent_weight_));
     const Shorts codes = hn::Sub(hn::Add(LowHalves(rounded), exponents), first_code_);
     Shorts signs = hn::And(hn::ShiftRight<15>(pack.signs), SetShorts(kFp4 ? 0x8 : 0x80));
     if constexpr (kEncoding == Encoding::kFp8UnsignedZero) {
@@ -59,7 +60,8 @@ class PackEncoder {
     const Floats scaled = kEncoding == Encoding::kFp4Divided ? hn::Div(magnitudes, factors)
                                                              : hn::Mul(magnitudes, factors);
     const Floats clamped = hn::Min(scaled, max_);
-    const Words binade = hn::Max(hn::And(AsWords(clamped), SetWords(kInfinityBits)), smallest_normal_);
+    const Words binade =
+        hn::Max(hn::And(AsWords(clamped), SetWords(kInfinityBits)), smallest_normal_);
     return hn::MulAdd(AsFloats(binade), anchor_, clamped);  // The product is exact.
   }
 
@@ -70,23 +72,23 @@ class PackEncoder {
   Shorts first_code_;
 };
 
-  // Sets the 16-bit offset of each block from its bf16 magnitudes to the element's exponent range,
-  // in both halves of an entry. Returns false if a block is so small that bf16's subnormals count.
-  inline bool FindExponentOffsets(const ElementSpec& spec, const float* HWY_RESTRICT amax,
-                          const float* HWY_RESTRICT factors, int64_t count,
-                          int32_t* HWY_RESTRICT offsets) {
-    const int32_t rebias = (254 - spec.bias) << 7;
-    const int32_t limit = -(spec.mantissa_bits + 1) * 128;
-    int32_t largest = limit;
-    for (int64_t i = 0; i < count; ++i) {
-      // 2^-127 is the one subnormal factor, and its exponent field is right too.
-      const int32_t shift = static_cast<int32_t>((BitsOf(factors[i]) >> 16) & 0x7F80) - rebias;
-      const int32_t offset = BitsOf(amax[i]) == 0 ? limit : shift;
-      largest = Larger(largest, offset);
-      offsets[i] = static_cast<int32_t>((offset & 0xFFFFU) * 0x10001U);
-    }
-    return largest == limit;
+// Sets the 16-bit offset of each block from its bf16 magnitudes to the element's exponent range,
+// in both halves of an entry. Returns false if a block is so small that bf16's subnormals count.
+inline bool FindExponentOffsets(const ElementSpec& spec, const float* HWY_RESTRICT amax,
+                                const float* HWY_RESTRICT factors, int64_t count,
+                                int32_t* HWY_RESTRICT offsets) {
+  const int32_t rebias = (254 - spec.bias) << 7;
+  const int32_t limit = -(spec.mantissa_bits + 1) * 128;
+  int32_t largest = limit;
+  for (int64_t i = 0; i < count; ++i) {
+    // 2^-127 is the one subnormal factor, and its exponent field is right too.
+    const int32_t shift = static_cast<int32_t>((BitsOf(factors[i]) >> 16) & 0x7F80) - rebias;
+    const int32_t offset = BitsOf(amax[i]) == 0 ? limit : shift;
+    largest = Larger(largest, offset);
+    offsets[i] = static_cast<int32_t>((offset & 0xFFFFU) * 0x10001U);
   }
+  return largest == limit;
+}
 
 // A power-of-two factor only moves a bf16's exponent, so the whole cast fits in 16-bit lanes.
 template <bool kFp4>
@@ -103,14 +105,16 @@ class ExponentEncoder {
   HWY_INLINE bool Codes(Shorts bits, Shorts offsets, Shorts& codes) const {
     const Shorts moved = hn::Add(hn::And(bits, SetShorts(0x7FFF)), offsets);
     const Shorts even = hn::VecFromMask(kI16, hn::Eq(hn::And(moved, odd_bit_), hn::Zero(kI16)));
-    codes = hn::Min(hn::MulHigh(hn::Add(hn::Add(moved, half_step_), even), code_weight_), max_code_);
+    codes =
+        hn::Min(hn::MulHigh(hn::Add(hn::Add(moved, half_step_), even), code_weight_), max_code_);
     const auto nonzero = hn::Gt(moved, rounds_to_zero_);
     if constexpr (kFp4) {
       // Below 1, the codes step at 0.25 and 0.75.
       const Shorts past_second = hn::VecFromMask(kI16, hn::Gt(moved, SetShorts(63)));
       codes = hn::Max(codes, hn::Neg(hn::Add(hn::VecFromMask(kI16, nonzero), past_second)));
     } else {
-      if (!hn::AllFalse(kI16, hn::And(nonzero, hn::Lt(moved, SetShorts(128))))) [[unlikely]] return false;
+      if (!hn::AllFalse(kI16, hn::And(nonzero, hn::Lt(moved, SetShorts(128))))) [[unlikely]]
+        return false;
       codes = hn::Max(codes, hn::Zero(kI16));
     }
     codes = hn::OrAnd(codes, hn::ShiftRight<15>(bits), SetShorts(kFp4 ? 0x8 : 0x80));

@@ -1,4 +1,5 @@
-// The CPU GEMM: each thread widens panels of both operands to fp32 and multiplies them in registers.
+// The CPU GEMM: each thread widens panels of both operands to fp32 and multiplies them in
+// registers.
 #include "hwy/aligned_allocator.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/tiles.h"

@@ -45,7 +45,8 @@ inline void LoadPanel(const Recipe& recipe, const MatrixView& input, Direction d
   const int64_t length = panel.length;
   const int64_t stride = input.row_stride;
   const uint8_t* HWY_RESTRICT const corner =
-      input.data + ElementIndex(input, direction, panel.first_line, panel.first) * SizeOf(input.dtype);
+      input.data +
+      ElementIndex(input, direction, panel.first_line, panel.first) * SizeOf(input.dtype);
   WithDType(input.dtype, [&](auto dtype) HWY_ATTR {
     if (direction == Direction::kColumnwise) {
       for (int64_t i = 0; i < length; ++i) {

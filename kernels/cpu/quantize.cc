@@ -47,7 +47,8 @@ absl::Status Quantize(Stream& stream, const QuantizeArgs& args) {
   const Recipe& recipe = args.recipe;
   const Extent matrix{args.input.rows, args.input.columns};
   const bool columnwise = Has(recipe, Direction::kColumnwise);
-  const bool by_rows = !columnwise && BlockLines(recipe.block) == 1 && HasVectorPath(recipe, args.rowwise);
+  const bool by_rows =
+      !columnwise && BlockLines(recipe.block) == 1 && HasVectorPath(recipe, args.rowwise);
   const auto quantize_tile = [&](const Tile& tile, const Tile& next) HWY_ATTR {
     if (recipe.rowwise) QuantizeTile(args, args.rowwise, tile, next);
     if (columnwise) QuantizeTile(args, args.columnwise, tile, next);

@@ -38,7 +38,8 @@ class ColumnQuantizer {
       FindMaxima(strip);
       PoolMaxima(amax_, tile.columns, BlockLines(recipe_.block));
       const int64_t padded = RoundUp(tile.columns, kPack);
-      if (!ScaleBlocks(recipe_.scale_rule, context_, amax_, padded, stored_, factors_)) return false;
+      if (!ScaleBlocks(recipe_.scale_rule, context_, amax_, padded, stored_, factors_))
+        return false;
       StoreAcrossLines(plane_, tile.column, strip.row / length, tile.columns, stored_);
       has_offsets_ = kDType == DType::kBf16 && recipe_.pow2_scales &&
                      FindExponentOffsets(context_.element, amax_, factors_, padded, offsets_);
@@ -50,7 +51,8 @@ class ColumnQuantizer {
             Deinterleave(hn::Load(kF32, factors_ + i), hn::Load(kF32, factors_ + i + kFloatLanes));
       }
       const uint8_t* upcoming = Ahead(At(next.row, next.column), row * RowBytes());
-      WithEncoding(recipe_, [&](auto encoding) HWY_ATTR { Encode<encoding>(strip, row, upcoming); });
+      WithEncoding(recipe_,
+                   [&](auto encoding) HWY_ATTR { Encode<encoding>(strip, row, upcoming); });
     }
     if (plane_.untransposed) return true;
     const int64_t per_byte = CodesPerByte(recipe_.element);
@@ -90,7 +92,8 @@ class ColumnQuantizer {
       const uint8_t* const upper = PaddedRow(strip, row, 0);
       const uint8_t* const lower = PaddedRow(strip, row + 1, 1);
       for (int64_t i = 0; i < padded / Bits::kPerVector; ++i) {
-        const Words pair = Bits::Max(Bits::Load(upper + i * kVectorBytes), Bits::Load(lower + i * kVectorBytes));
+        const Words pair =
+            Bits::Max(Bits::Load(upper + i * kVectorBytes), Bits::Load(lower + i * kVectorBytes));
         maxima[i] = Bits::Max(maxima[i], pair);
       }
     }

@@ -139,12 +139,14 @@ class PanelQuantizer {
     const int64_t line_step = ElementIndex(whole, plane_.direction, 1, 0);
     const int64_t lines = panel.lines;
     for (int64_t i = 0; i < panel.length; ++i) {
-      const int64_t position = args_.first_position +
-                               ElementIndex(whole, plane_.direction, panel.first_line, panel.first + i);
+      const int64_t position =
+          args_.first_position +
+          ElementIndex(whole, plane_.direction, panel.first_line, panel.first + i);
       const float* HWY_RESTRICT const values = panel.values[i];
       uint8_t* HWY_RESTRICT const codes = codes_[i];
       InLanes(lines, [&](int64_t line) BS_INLINE_LAMBDA {
-        codes[line] = EncodeRounded(spec, kRounding, values[line], key, position + line * line_step);
+        codes[line] =
+            EncodeRounded(spec, kRounding, values[line], key, position + line * line_step);
       });
     }
   }

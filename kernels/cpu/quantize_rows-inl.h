@@ -28,13 +28,13 @@ class BlockMaxima {
     const PaddedChunks<kLeafBytes> leaves(source, bytes);
     const int64_t leaf_count = CeilDiv(bytes, kLeafBytes);
     for (int64_t leaf = 0; leaf < leaf_count; leaf += kLeavesPerTree, amax += kFloatLanes) {
-      const Words maxima = (leaf + kLeavesPerTree) * kLeafBytes <= bytes
-                               ? Tree<kLeavesPerTree>([&](int64_t i) HWY_ATTR {
-                                   return Leaf(source + (leaf + i) * kLeafBytes);
-                                 })
-                               : Tree<kLeavesPerTree>([&](int64_t i) HWY_ATTR {
-                                   return leaf + i < leaf_count ? Leaf(leaves[leaf + i]) : hn::Zero(kI32);
-                                 });
+      const Words maxima =
+          (leaf + kLeavesPerTree) * kLeafBytes <= bytes
+              ? Tree<kLeavesPerTree>(
+                    [&](int64_t i) HWY_ATTR { return Leaf(source + (leaf + i) * kLeafBytes); })
+              : Tree<kLeavesPerTree>([&](int64_t i) HWY_ATTR {
+                  return leaf + i < leaf_count ? Leaf(leaves[leaf + i]) : hn::Zero(kI32);
+                });
       HWY_ALIGN int32_t bits[kFloatLanes];
       hn::Store(Bits::Fold(maxima), kI32, bits);
       for (int64_t i = 0; i < kFloatLanes; ++i) amax[i] = Bits::ToFloat(bits[i]);
@@ -86,35 +86,40 @@ struct SegmentScales {
 // Writes whole packs, and prefetches as many bytes of `upcoming` as it reads of `row`.
 template <DType kDType, Encoding kEncoding, int kLength>
 HWY_NOINLINE void EncodeSegment(const ElementSpec& spec, const uint8_t* row, int64_t row_count,
-                                const SegmentScales& scales, const uint8_t* upcoming, uint8_t* row_codes) {
+                                const SegmentScales& scales, const uint8_t* upcoming,
+                                uint8_t* row_codes) {
   constexpr int64_t kBytes = kPack * SizeOf(kDType);
   constexpr bool kFp4 = PackEncoder<kEncoding>::kFp4;
   const PackEncoder<kEncoding> encoder(spec);
-  InWholePacks<kLength, kBytes>(row, row_count, [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
-    uint8_t* const codes = row_codes + first / (kFp4 ? 2 : 1);
-    const float* const factors = scales.factors + first / kLength;
-    const auto by_floats = [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
-      return encoder.Codes(LoadPack<kDType>(source + i * kBytes), {factor, factor});
-    };
-    if constexpr (kHasExponentEncoder<kDType, kEncoding> && kLength > 16) {
-      if (scales.has_offsets) {
-        const ExponentEncoder<kFp4> by_exponents(spec);
-        ForEachPack<kLength>(count, scales.offsets + first / kLength, [&](int64_t i, Words offset) BS_INLINE_LAMBDA {
-          Prefetch<kBytes>(upcoming, i * kBytes);
-          Shorts pack;
-          if (!by_exponents.Codes(AsShorts(hn::LoadU(kU8, source + i * kBytes)), AsShorts(offset), pack)) {
-            pack = by_floats(i, hn::Set(kF32, factors[i * kPack / kLength]));
+  InWholePacks<kLength, kBytes>(
+      row, row_count, [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
+        uint8_t* const codes = row_codes + first / (kFp4 ? 2 : 1);
+        const float* const factors = scales.factors + first / kLength;
+        const auto by_floats = [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
+          return encoder.Codes(LoadPack<kDType>(source + i * kBytes), {factor, factor});
+        };
+        if constexpr (kHasExponentEncoder<kDType, kEncoding> && kLength > 16) {
+          if (scales.has_offsets) {
+            const ExponentEncoder<kFp4> by_exponents(spec);
+            ForEachPack<kLength>(
+                count, scales.offsets + first / kLength,
+                [&](int64_t i, Words offset) BS_INLINE_LAMBDA {
+                  Prefetch<kBytes>(upcoming, i * kBytes);
+                  Shorts pack;
+                  if (!by_exponents.Codes(AsShorts(hn::LoadU(kU8, source + i * kBytes)),
+                                          AsShorts(offset), pack)) {
+                    pack = by_floats(i, hn::Set(kF32, factors[i * kPack / kLength]));
+                  }
+                  StorePack<kFp4>(pack, codes, i);
+                });
+            return;
           }
-          StorePack<kFp4>(pack, codes, i);
+        }
+        ForEachPack<kLength>(count, factors, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
+          Prefetch<kBytes>(upcoming, i * kBytes);
+          StorePack<kFp4>(by_floats(i, factor), codes, i);
         });
-        return;
-      }
-    }
-    ForEachPack<kLength>(count, factors, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
-      Prefetch<kBytes>(upcoming, i * kBytes);
-      StorePack<kFp4>(by_floats(i, factor), codes, i);
-    });
-  });
+      });
 }
 
 template <DType kDType>
@@ -165,7 +170,8 @@ class RowQuantizer {
     }
     // Whole vectors of blocks: those past the end have a maximum of zero.
     const int64_t padded = RoundUp(blocks, kFloatLanes);
-    if (!ScaleBlocks(recipe_.scale_rule, context_, s.amax, padded, s.stored, s.factors)) return false;
+    if (!ScaleBlocks(recipe_.scale_rule, context_, s.amax, padded, s.stored, s.factors))
+      return false;
     s.has_offsets = kDType == DType::kBf16 && recipe_.pow2_scales &&
                     FindExponentOffsets(context_.element, s.amax, s.factors, padded, s.offsets);
     const int64_t per_byte = CodesPerByte(recipe_.element);

@@ -41,7 +41,8 @@ bool ScaleBlocks(ScaleRule rule, const ContextOf& context_of, const float* HWY_R
 
 inline bool ScaleBlocks(ScaleRule rule, const ScaleContext& context, const float* amax,
                         int64_t count, uint32_t* stored, float* factors) {
-  return ScaleBlocks(rule, [context](int64_t) BS_INLINE_LAMBDA { return context; }, amax, count, stored, factors);
+  return ScaleBlocks(
+      rule, [context](int64_t) BS_INLINE_LAMBDA { return context; }, amax, count, stored, factors);
 }
 
 // Calls visit(i, offset, n) to cover indices [first, first + count) of an axis with runs of n

@@ -27,13 +27,15 @@ class ByteTransposer {
   }
 
   // Writes column c's first `rows` bytes at output + c * pitch.
-  void Write(int64_t rows, int64_t columns, uint8_t* output, int64_t pitch, bool bypass_cache) const {
+  void Write(int64_t rows, int64_t columns, uint8_t* output, int64_t pitch,
+             bool bypass_cache) const {
     HWY_ALIGN uint8_t lines[16][kRows];
     for (int64_t first = 0; first < columns; first += 16) {
       for (int64_t offset = 0; offset < rows; offset += kVectorBytes) {
         Octets block[16];
         BS_UNROLL
-        for (int64_t i = 0; i < 16; ++i) block[i] = hn::Load(kU8, &groups_[first / 16][i * kRows + offset]);
+        for (int64_t i = 0; i < 16; ++i)
+          block[i] = hn::Load(kU8, &groups_[first / 16][i * kRows + offset]);
         BS_UNROLL
         for (int round = 0; round < 4; ++round) Shuffle(block);
         BS_UNROLL

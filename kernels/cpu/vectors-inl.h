@@ -146,7 +146,8 @@ struct MagnitudeBitsOf {
 template <int64_t kBytes>
 class PaddedChunks {
  public:
-  HWY_INLINE PaddedChunks(const uint8_t* data, int64_t bytes) : data_(data), whole_(bytes / kBytes) {
+  HWY_INLINE PaddedChunks(const uint8_t* data, int64_t bytes)
+      : data_(data), whole_(bytes / kBytes) {
     if (bytes % kBytes == 0) return;
     std::fill_n(tail_, kBytes, 0);
     std::copy_n(data + whole_ * kBytes, bytes % kBytes, tail_);
@@ -169,7 +170,8 @@ HWY_INLINE const uint8_t* Ahead(const uint8_t* address, int64_t bytes) {
 
 template <int64_t kBytes>
 HWY_INLINE void Prefetch(const uint8_t* address, int64_t offset) {
-  for (int64_t i = 0; i < kBytes; i += kCacheLine) __builtin_prefetch(Ahead(address, offset + i), 0, 2);
+  for (int64_t i = 0; i < kBytes; i += kCacheLine)
+    __builtin_prefetch(Ahead(address, offset + i), 0, 2);
 }
 
 // Copies finished bytes to the output. Bypassing the cache saves reading each line first.
@@ -181,7 +183,8 @@ HWY_INLINE void WriteOut(uint8_t* to, const uint8_t* from, int64_t bytes, bool b
   }
   const int64_t end = bytes - (bytes - head) % kCacheLine;
   if (head != 0) std::copy_n(from, head, to);
-  for (int64_t i = head; i < end; i += kVectorBytes) hn::Stream(hn::LoadU(kU8, from + i), kU8, to + i);
+  for (int64_t i = head; i < end; i += kVectorBytes)
+    hn::Stream(hn::LoadU(kU8, from + i), kU8, to + i);
   if (end != bytes) std::copy_n(from + end, bytes - end, to + end);
 }
 

@@ -6,16 +6,18 @@ namespace blockscale {
 namespace {
 
 // `origin` and `extent` are of the band along the plane's lines: {lines, length}.
-Placement PlaceScales(const Recipe& recipe, Direction direction, Extent whole, Extent origin, Extent extent) {
+Placement PlaceScales(const Recipe& recipe, Direction direction, Extent whole, Extent origin,
+                      Extent extent) {
   const ScaleGeometry all = ScaleGeometryOf(recipe, direction, whole.rows, whole.columns);
   const ScaleGeometry own = ScaleGeometryOf(recipe, direction, extent.rows, extent.columns);
   const int64_t size = SizeOf(all.map.type);
   const Direction major = all.column_major ? Direction::kColumnwise : Direction::kRowwise;
   const Extent strips = Along(major, own.padded);
-  return {.offset = ScaleIndex(all.map, origin.rows, origin.columns / BlockLength(recipe.block)) * size,
-          .pitch = all.strip * Along(major, all.padded).columns * size,
-          .run_bytes = all.strip * strips.columns * size,
-          .runs = strips.rows / all.strip};
+  return {
+      .offset = ScaleIndex(all.map, origin.rows, origin.columns / BlockLength(recipe.block)) * size,
+      .pitch = all.strip * Along(major, all.padded).columns * size,
+      .run_bytes = all.strip * strips.columns * size,
+      .runs = strips.rows / all.strip};
 }
 
 }  // namespace
@@ -25,15 +27,18 @@ Extent BandAlignment(const Recipe& recipe) {
   for (const Direction direction : kDirections) {
     if (!Has(recipe, direction)) continue;
     const ScaleGeometry geometry = ScaleGeometryOf(recipe, direction, 0, 0);
-    const Extent needed = Along(direction, {Larger<int64_t>(BlockLines(recipe.block), geometry.tile.rows << geometry.map.line_shift),
-                                            geometry.tile.columns * BlockLength(recipe.block)});
+    const Extent needed = Along(
+        direction,
+        {Larger<int64_t>(BlockLines(recipe.block), geometry.tile.rows << geometry.map.line_shift),
+         geometry.tile.columns * BlockLength(recipe.block)});
     alignment = {Larger(alignment.rows, needed.rows), Larger(alignment.columns, needed.columns)};
   }
   return alignment;
 }
 
 absl::Status CheckBand(const Band& band, Extent whole, Extent alignment) {
-  const auto check_axis = [](const char* axis, int64_t first, int64_t count, int64_t total, int64_t multiple) {
+  const auto check_axis = [](const char* axis, int64_t first, int64_t count, int64_t total,
+                             int64_t multiple) {
     if (first < 0 || first > total - count) {
       return Invalid(count, " ", axis, " from ", first, " do not lie within the whole's ", total);
     }
@@ -45,7 +50,8 @@ absl::Status CheckBand(const Band& band, Extent whole, Extent alignment) {
   return check_axis("columns", band.column, band.extent.columns, whole.columns, alignment.columns);
 }
 
-Extent LargestBand(Extent whole, Extent alignment, int64_t limit, const std::function<int64_t(Extent)>& bytes_of) {
+Extent LargestBand(Extent whole, Extent alignment, int64_t limit,
+                   const std::function<int64_t(Extent)>& bytes_of) {
   Extent band = whole;
   while (bytes_of(band) > limit) {
     if (band.rows > alignment.rows) {
@@ -69,7 +75,10 @@ BandGrid::BandGrid(Extent whole, Extent band) : whole_(whole), band_(whole) {
 Band BandGrid::operator[](int64_t index) const {
   const int64_t row = index / across_ * band_.rows;
   const int64_t column = index % across_ * band_.columns;
-  return {row, column, {Smaller(band_.rows, whole_.rows - row), Smaller(band_.columns, whole_.columns - column)}};
+  return {
+      row,
+      column,
+      {Smaller(band_.rows, whole_.rows - row), Smaller(band_.columns, whole_.columns - column)}};
 }
 
 PerPart<Placement> PlaceBand(const TensorSpec& whole, const Band& band, int64_t data_pitch) {
@@ -85,18 +94,23 @@ PerPart<Placement> PlaceBand(const TensorSpec& whole, const Band& band, int64_t 
   const Extent corner{band.row, band.column};
   for (const Direction direction : kDirections) {
     if (!Has(recipe, direction)) continue;
-    const int64_t pitch = direction == Direction::kRowwise ? rowwise_pitch : DataBytesOf(recipe, direction, whole.extent()).columns;
+    const int64_t pitch = direction == Direction::kRowwise
+                              ? rowwise_pitch
+                              : DataBytesOf(recipe, direction, whole.extent()).columns;
     const Extent before = DataBytesOf(recipe, direction, corner);
     const Extent own = DataBytesOf(recipe, direction, band.extent);
-    placements[PartOf(direction, Part::kData)] = {before.rows * pitch + before.columns, pitch, own.columns, own.rows};
+    placements[PartOf(direction, Part::kData)] = {before.rows * pitch + before.columns, pitch,
+                                                  own.columns, own.rows};
 
     const Extent origin = Along(direction, corner);
     const Extent extent = Along(direction, band.extent);
-    placements[PartOf(direction, Part::kScales)] = PlaceScales(recipe, direction, Along(direction, whole.extent()), origin, extent);
+    placements[PartOf(direction, Part::kScales)] =
+        PlaceScales(recipe, direction, Along(direction, whole.extent()), origin, extent);
 
     Placement& global = placements[PartOf(direction, Part::kGlobalScale)];
     if (recipe.global_scale == GlobalScale::kTensor) global = {0, 4, 4, 1};
-    if (recipe.global_scale == GlobalScale::kRow) global = {4 * origin.rows, 4 * extent.rows, 4 * extent.rows, 1};
+    if (recipe.global_scale == GlobalScale::kRow)
+      global = {4 * origin.rows, 4 * extent.rows, 4 * extent.rows, 1};
   }
   return placements;
 }

@@ -24,7 +24,8 @@ absl::Status CheckBand(const Band& band, Extent whole, Extent alignment);
 
 // The largest aligned band, whole rows for preference, of which `bytes_of` is at most `limit`; or
 // the smallest if there is none.
-Extent LargestBand(Extent whole, Extent alignment, int64_t limit, const std::function<int64_t(Extent)>& bytes_of);
+Extent LargestBand(Extent whole, Extent alignment, int64_t limit,
+                   const std::function<int64_t(Extent)>& bytes_of);
 
 // Numbers the bands that tile a matrix, row-major. An empty matrix is one band.
 class BandGrid {

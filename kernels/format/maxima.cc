@@ -7,8 +7,10 @@ namespace {
 
 std::array<MaximaSlot, 4> AllSlots(const Recipe& recipe) {
   const AmaxScope global = GlobalScopeOf(recipe);
-  return {{{Direction::kRowwise, global}, {Direction::kColumnwise, global},
-           {Direction::kRowwise, AmaxScope::kBlock}, {Direction::kColumnwise, AmaxScope::kBlock}}};
+  return {{{Direction::kRowwise, global},
+           {Direction::kColumnwise, global},
+           {Direction::kRowwise, AmaxScope::kBlock},
+           {Direction::kColumnwise, AmaxScope::kBlock}}};
 }
 
 bool IsTensorAmax(const MaximaSlot& slot) {
@@ -37,16 +39,20 @@ Direction GlobalSource(const Maxima& maxima, const Recipe& recipe, Direction dir
   return borrows ? Direction::kRowwise : direction;
 }
 
-absl::Status CheckGrid(const MaximaSlot& slot, const Maxima& maxima, const Recipe& recipe, Extent input) {
+absl::Status CheckGrid(const MaximaSlot& slot, const Maxima& maxima, const Recipe& recipe,
+                       Extent input) {
   const std::vector<float>& values = slot.In(maxima);
   if (std::ssize(values) != slot.Count(recipe, input)) {
-    return Invalid(slot.Name(), " has ", values.size(), " values; it needs ", slot.Count(recipe, input));
+    return Invalid(slot.Name(), " has ", values.size(), " values; it needs ",
+                   slot.Count(recipe, input));
   }
-  const bool divisor = slot.scope != AmaxScope::kBlock && maxima.as_global_scale && !StoresAmax(recipe);
+  const bool divisor =
+      slot.scope != AmaxScope::kBlock && maxima.as_global_scale && !StoresAmax(recipe);
   const uint32_t largest = kInfinityBits - (recipe.non_finite == NonFiniteRule::kReject ? 1 : 0);
   for (const float value : values) {
     if (BitsOf(value) <= largest && !(divisor && value == 0)) continue;
-    return Invalid(slot.Name(), " holds ", value, "; it must be finite and ", divisor ? "above 0" : "0 or more");
+    return Invalid(slot.Name(), " holds ", value, "; it must be finite and ",
+                   divisor ? "above 0" : "0 or more");
   }
   return absl::OkStatus();
 }
@@ -54,7 +60,8 @@ absl::Status CheckGrid(const MaximaSlot& slot, const Maxima& maxima, const Recip
 }  // namespace
 
 std::string MaximaSlot::Name() const {
-  return absl::StrCat(direction == Direction::kRowwise ? "" : "columnwise_", scope == AmaxScope::kBlock ? "block_amax" : "amax");
+  return absl::StrCat(direction == Direction::kRowwise ? "" : "columnwise_",
+                      scope == AmaxScope::kBlock ? "block_amax" : "amax");
 }
 
 int64_t MaximaSlot::Count(const Recipe& recipe, Extent input) const {
@@ -75,30 +82,37 @@ std::vector<MaximaSlot> SlotsOf(const Recipe& recipe, bool blocks) {
 absl::Status CheckMaxima(const Maxima& maxima, const Recipe& recipe, Extent input) {
   const bool scaled_globally = recipe.global_scale != GlobalScale::kNone;
   // Beside block maxima, or for an empty matrix, an amax is merely part of what Amax returned.
-  const bool amax_alone = maxima.has_global() && !maxima.has_blocks() && input.rows * input.columns != 0;
+  const bool amax_alone =
+      maxima.has_global() && !maxima.has_blocks() && input.rows * input.columns != 0;
   if (!scaled_globally && (maxima.as_global_scale || amax_alone)) {
     return Invalid("amax sets a global scale, and this recipe has none");
   }
   for (const MaximaSlot& slot : AllSlots(recipe)) {
     const bool given = !slot.In(maxima).empty();
     if (given && !Has(recipe, slot.direction) && !IsTensorAmax(slot)) {
-      return Invalid(slot.Name(), " is given, but the recipe has no ", NameOf(slot.direction), " output");
+      return Invalid(slot.Name(), " is given, but the recipe has no ", NameOf(slot.direction),
+                     " output");
     }
-    const bool needs_global = scaled_globally && maxima.has_global() && GlobalSource(maxima, recipe, slot.direction) == slot.direction;
-    const bool needed = Has(recipe, slot.direction) && (slot.scope == AmaxScope::kBlock ? maxima.has_blocks() : needs_global);
+    const bool needs_global = scaled_globally && maxima.has_global() &&
+                              GlobalSource(maxima, recipe, slot.direction) == slot.direction;
+    const bool needed = Has(recipe, slot.direction) &&
+                        (slot.scope == AmaxScope::kBlock ? maxima.has_blocks() : needs_global);
     if (given || needed) BS_RETURN_IF_ERROR(CheckGrid(slot, maxima, recipe, input));
   }
   return absl::OkStatus();
 }
 
 bool SeesWholeGlobalScale(const Recipe& recipe, Extent whole, Extent band) {
-  if (recipe.global_scale != GlobalScale::kRow) return recipe.global_scale == GlobalScale::kNone || band == whole;
+  if (recipe.global_scale != GlobalScale::kRow)
+    return recipe.global_scale == GlobalScale::kNone || band == whole;
   return std::ranges::all_of(kDirections, [&](Direction direction) {
-    return !Has(recipe, direction) || Along(direction, band).columns == Along(direction, whole).columns;
+    return !Has(recipe, direction) ||
+           Along(direction, band).columns == Along(direction, whole).columns;
   });
 }
 
-std::vector<float> GlobalScalesOf(const Maxima& maxima, const Recipe& recipe, DType input_dtype, Direction direction) {
+std::vector<float> GlobalScalesOf(const Maxima& maxima, const Recipe& recipe, DType input_dtype,
+                                  Direction direction) {
   std::vector<float> scales = maxima.global[GlobalSource(maxima, recipe, direction)];
   if (maxima.as_global_scale) return scales;
   for (float& scale : scales) scale = GlobalScaleOf(recipe, input_dtype, scale);
@@ -107,7 +121,8 @@ std::vector<float> GlobalScalesOf(const Maxima& maxima, const Recipe& recipe, DT
 
 Maxima ZeroMaxima(const Recipe& recipe, Extent input, bool blocks) {
   Maxima maxima;
-  for (const MaximaSlot& slot : SlotsOf(recipe, blocks)) slot.In(maxima).resize(slot.Count(recipe, input));
+  for (const MaximaSlot& slot : SlotsOf(recipe, blocks))
+    slot.In(maxima).resize(slot.Count(recipe, input));
   return maxima;
 }
 
@@ -115,20 +130,24 @@ Maxima MaximaOfBand(const Maxima& maxima, const Recipe& recipe, Extent whole, co
   Maxima result{.as_global_scale = maxima.as_global_scale};
   for (const MaximaSlot& slot : AllSlots(recipe)) {
     if (slot.In(maxima).empty()) continue;
-    ForEachCell(PlaceGrid(slot, recipe, whole, band), [&](int64_t cell, int64_t) { slot.In(result).push_back(slot.In(maxima)[cell]); });
+    ForEachCell(PlaceGrid(slot, recipe, whole, band),
+                [&](int64_t cell, int64_t) { slot.In(result).push_back(slot.In(maxima)[cell]); });
   }
   return result;
 }
 
-absl::Status RaiseMaxima(Maxima& maxima, const Recipe& recipe, Extent whole, const Band& band, const Maxima& of_band) {
+absl::Status RaiseMaxima(Maxima& maxima, const Recipe& recipe, Extent whole, const Band& band,
+                         const Maxima& of_band) {
   for (const MaximaSlot& slot : AllSlots(recipe)) {
     std::vector<float>& all = slot.In(maxima);
     const std::vector<float>& own = slot.In(of_band);
     if (all.empty() && own.empty()) continue;
-    if (std::ssize(all) != slot.Count(recipe, whole) || std::ssize(own) != slot.Count(recipe, band.extent)) {
+    if (std::ssize(all) != slot.Count(recipe, whole) ||
+        std::ssize(own) != slot.Count(recipe, band.extent)) {
       return Invalid(slot.Name(), " is not of this recipe and shape");
     }
-    ForEachCell(PlaceGrid(slot, recipe, whole, band), [&](int64_t cell, int64_t i) { all[cell] = Larger(all[cell], own[i]); });
+    ForEachCell(PlaceGrid(slot, recipe, whole, band),
+                [&](int64_t cell, int64_t i) { all[cell] = Larger(all[cell], own[i]); });
   }
   return absl::OkStatus();
 }

@@ -42,14 +42,17 @@ absl::Status CheckMaxima(const Maxima& maxima, const Recipe& recipe, Extent inpu
 bool SeesWholeGlobalScale(const Recipe& recipe, Extent whole, Extent band);
 
 // The global scales to store for one direction. REQUIRES: CheckMaxima and has_global.
-std::vector<float> GlobalScalesOf(const Maxima& maxima, const Recipe& recipe, DType input_dtype, Direction direction);
+std::vector<float> GlobalScalesOf(const Maxima& maxima, const Recipe& recipe, DType input_dtype,
+                                  Direction direction);
 
 Maxima ZeroMaxima(const Recipe& recipe, Extent input, bool blocks);
 
 // The part of a whole matrix's maxima that concerns a band.
 Maxima MaximaOfBand(const Maxima& maxima, const Recipe& recipe, Extent whole, const Band& band);
 
-// Raises a whole matrix's maxima to those of a band, which may be the whole: ranks reduce theirs so.
-absl::Status RaiseMaxima(Maxima& maxima, const Recipe& recipe, Extent whole, const Band& band, const Maxima& of_band);
+// Raises a whole matrix's maxima to those of a band, which may be the whole: ranks reduce theirs
+// so.
+absl::Status RaiseMaxima(Maxima& maxima, const Recipe& recipe, Extent whole, const Band& band,
+                         const Maxima& of_band);
 
 }  // namespace blockscale

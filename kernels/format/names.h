@@ -18,7 +18,9 @@ constexpr auto NamesOf(Format) { return std::array{"mxfp8", "mxfp4", "nvfp4", "f
 constexpr auto NamesOf(Peer) {
   return std::array{"te", "torchao", "deepgemm", "modelopt", "compressed-tensors", "rocm"};
 }
-constexpr auto NamesOf(Element) { return std::array{"e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1"}; }
+constexpr auto NamesOf(Element) {
+  return std::array{"e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "e2m1"};
+}
 constexpr auto NamesOf(Block) { return std::array{"1x32", "1x128", "128x128", "1x16", "16x16"}; }
 constexpr auto NamesOf(Columnwise) { return std::array{"none", "transposed", "untransposed"}; }
 constexpr auto NamesOf(ScaleLayout) {

@@ -113,7 +113,8 @@ absl::Status ResolveScales(const RecipeOptions& options, Recipe& recipe) {
       return Misfit("amax-epsilon", recipe, "mxfp8, mxfp4 and fp8-block");
     }
     if (!IsFinite(*options.amax_epsilon) || *options.amax_epsilon < 0) {
-      return Invalid("amax-epsilon is ", *options.amax_epsilon, "; it must be finite and 0 or more");
+      return Invalid("amax-epsilon is ", *options.amax_epsilon,
+                     "; it must be finite and 0 or more");
     }
     recipe.amax_epsilon = Magnitude(*options.amax_epsilon);
   }

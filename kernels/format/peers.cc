@@ -35,9 +35,14 @@ const Rule* FindRule(std::string_view library, Format format) {
       {kDeepGemm, Format::kFp8Block, {1, 16}, {kE4M3}, "Hopper, or Blackwell and pow2 scales"},
       {kRocm, Format::kMxfp8, {32, 128}, {kE4M3, kE5M2}, "gfx950"},
       {kRocm, Format::kMxfp4, {32, 32}, {kE2M1}, "gfx950 and aiter scales"},
-      {kRocm, Format::kFp8Block, {8, 16}, {kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz}, "gfx950, or gfx942 and FNUZ elements"},
+      {kRocm,
+       Format::kFp8Block,
+       {8, 16},
+       {kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz},
+       "gfx950, or gfx942 and FNUZ elements"},
   };
-  const Rule* const found = std::ranges::find_if(kRules, [&](const Rule& rule) { return rule.library == library && rule.format == format; });
+  const Rule* const found = std::ranges::find_if(
+      kRules, [&](const Rule& rule) { return rule.library == library && rule.format == format; });
   return found == std::end(kRules) ? nullptr : found;
 }
 
@@ -45,7 +50,8 @@ PeerVerdict Ask(const char* library, const Recipe& recipe, Extent extent) {
   const Rule* const rule = FindRule(library, recipe.format);
   if (rule == nullptr) return {library, false, absl::StrCat("it has no ", NameOf(recipe.format))};
   if (std::ranges::count(rule->elements, recipe.element) == 0) {
-    return {library, false, absl::StrCat("its ", NameOf(recipe.format), " has no ", NameOf(recipe.element))};
+    return {library, false,
+            absl::StrCat("its ", NameOf(recipe.format), " has no ", NameOf(recipe.element))};
   }
   // The columnwise output is an operand of its own, with M and K swapped.
   std::vector<std::string> broken;
@@ -53,8 +59,12 @@ PeerVerdict Ask(const char* library, const Recipe& recipe, Extent extent) {
     if (!Has(recipe, direction)) continue;
     const Extent multiple = Along(direction, rule->multiple);
     const char* const why = direction == Direction::kRowwise ? "" : " for the columnwise output";
-    if (extent.rows % multiple.rows != 0) broken.push_back(absl::StrCat("M = ", extent.rows, " is not a multiple of ", multiple.rows, why));
-    if (extent.columns % multiple.columns != 0) broken.push_back(absl::StrCat("K = ", extent.columns, " is not a multiple of ", multiple.columns, why));
+    if (extent.rows % multiple.rows != 0)
+      broken.push_back(
+          absl::StrCat("M = ", extent.rows, " is not a multiple of ", multiple.rows, why));
+    if (extent.columns % multiple.columns != 0)
+      broken.push_back(
+          absl::StrCat("K = ", extent.columns, " is not a multiple of ", multiple.columns, why));
     if (!broken.empty()) return {library, false, absl::StrJoin(broken, "; ")};
   }
   return {library, true, absl::StrCat("needs ", rule->needs)};
@@ -62,7 +72,8 @@ PeerVerdict Ask(const char* library, const Recipe& recipe, Extent extent) {
 
 std::string TableCell(const Rule* rule) {
   if (rule == nullptr) return "none";
-  const std::string rows = rule->multiple.rows == 1 ? "" : absl::StrCat("M % ", rule->multiple.rows, ", ");
+  const std::string rows =
+      rule->multiple.rows == 1 ? "" : absl::StrCat("M % ", rule->multiple.rows, ", ");
   return absl::StrCat(rows, "K % ", rule->multiple.columns, "; ", rule->needs);
 }
 
@@ -75,10 +86,12 @@ std::vector<PeerVerdict> AskPeers(const Recipe& recipe, Extent extent) {
 }
 
 std::string SupportTable() {
-  std::string table = absl::StrCat("| Format | blockscale | ", absl::StrJoin(kLibraries, " | "), " |\n|---|---|---|---|---|---|\n");
+  std::string table = absl::StrCat("| Format | blockscale | ", absl::StrJoin(kLibraries, " | "),
+                                   " |\n|---|---|---|---|---|---|\n");
   for (const Format format : kFormats) {
     absl::StrAppend(&table, "| ", NameOf(format), " | any shape |");
-    for (const char* library : kLibraries) absl::StrAppend(&table, " ", TableCell(FindRule(library, format)), " |");
+    for (const char* library : kLibraries)
+      absl::StrAppend(&table, " ", TableCell(FindRule(library, format)), " |");
     table += "\n";
   }
   return table;

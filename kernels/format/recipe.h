@@ -79,7 +79,8 @@ BS_INLINE constexpr bool Has(const Recipe& recipe, Direction direction) {
   return direction == Direction::kRowwise ? recipe.rowwise : recipe.columnwise != Columnwise::kNone;
 }
 
-inline constexpr Format kFormats[] = {Format::kMxfp8, Format::kMxfp4, Format::kNvfp4, Format::kFp8Block};
+inline constexpr Format kFormats[] = {Format::kMxfp8, Format::kMxfp4, Format::kNvfp4,
+                                      Format::kFp8Block};
 inline constexpr Direction kDirections[] = {Direction::kRowwise, Direction::kColumnwise};
 
 }  // namespace blockscale

@@ -74,9 +74,10 @@ ScaleGeometry ScaleGeometryOf(const Recipe& recipe, Direction direction, int64_t
                    CeilDiv(length, BlockLength(recipe.block))};
   switch (recipe.scale_layout) {
     case ScaleLayout::kCompact:
-      MakeDense({1, 1},
-                direction == Direction::kColumnwise && recipe.columnwise == Columnwise::kUntransposed,
-                geometry);
+      MakeDense(
+          {1, 1},
+          direction == Direction::kColumnwise && recipe.columnwise == Columnwise::kUntransposed,
+          geometry);
       break;
     case ScaleLayout::kSwizzled:
       MakeSwizzled(geometry);

@@ -12,8 +12,8 @@ std::vector<ScaleLayout> LayoutsOf(Format format);
 
 struct ScaleGeometry {
   ScaleMap map;
-  Extent grid;    // Stored rows, and blocks in a line, without padding.
-  Extent tile;    // The grid is padded with zeros to a multiple of this.
+  Extent grid;  // Stored rows, and blocks in a line, without padding.
+  Extent tile;  // The grid is padded with zeros to a multiple of this.
   Extent padded;
   // The buffer is a sequence of equal strips, each of `strip` grid rows, or of that many grid
   // columns if `column_major`. That makes any tile-aligned part of the grid one pitched copy.

@@ -180,9 +180,8 @@ BS_INLINE auto WithScaleRule(ScaleRule rule, const Visitor& visit) {
 }
 
 BS_INLINE BlockScale ScaleOf(ScaleRule rule, const ScaleContext& context, float amax) {
-  return WithScaleRule(rule, [&](auto fixed) {
-    return ScaleOf<decltype(fixed)::value>(context, amax);
-  });
+  return WithScaleRule(rule,
+                       [&](auto fixed) { return ScaleOf<decltype(fixed)::value>(context, amax); });
 }
 
 // A zero stays a zero where an overflowed factor would make it NaN; only a NaN factor changes it.

@@ -17,11 +17,12 @@ absl::Status CheckCut(const Recipe& recipe, Extent whole, int64_t position) {
   if (!recipe.rht && recipe.four_over_six == FourOverSix::kOff) return absl::OkStatus();
   if (position == whole.rows * whole.columns) return absl::OkStatus();
   const int64_t rows = RowsPerBlock(recipe);
-  if (rows == 1 ? position % whole.columns % kRunLength == 0 : position % (rows * whole.columns) == 0) {
+  if (rows == 1 ? position % whole.columns % kRunLength == 0
+                : position % (rows * whole.columns) == 0) {
     return absl::OkStatus();
   }
-  return Invalid(recipe.rht ? "rht" : "four-over-six", " cannot split a block, and element ", position,
-                 " is not at a multiple of 16 ", rows == 1 ? "within its row" : "rows");
+  return Invalid(recipe.rht ? "rht" : "four-over-six", " cannot split a block, and element ",
+                 position, " is not at a multiple of 16 ", rows == 1 ? "within its row" : "rows");
 }
 
 absl::StatusOr<Recipe> InLayout(const Recipe& recipe, ScaleLayout layout) {
@@ -36,10 +37,12 @@ absl::Status CheckPiece(const TensorSpec& piece, int64_t first_row, const Tensor
   own.scale_layout = recipe.scale_layout;
   BS_RETURN_IF_ERROR(CheckSameRecipe(own, recipe));
   if (piece.extent().columns != output.extent().columns) {
-    return Invalid("shape ", ToString(piece.shape), " does not have the ", output.extent().columns, " columns of the whole");
+    return Invalid("shape ", ToString(piece.shape), " does not have the ", output.extent().columns,
+                   " columns of the whole");
   }
   if (piece.extent().rows == 0) return absl::OkStatus();
-  const absl::Status status = CheckBand({first_row, 0, piece.extent()}, output.extent(), {RowsPerBlock(recipe), 1});
+  const absl::Status status =
+      CheckBand({first_row, 0, piece.extent()}, output.extent(), {RowsPerBlock(recipe), 1});
   return Within("it must be whole blocks of the output (quantize other splits as shards)", status);
 }
 
@@ -47,9 +50,12 @@ Shape JoinedShape(const std::vector<JoinPiece>& pieces, int64_t rows) {
   const Shape& first = pieces.front().spec.shape;
   if (pieces.size() == 1) return first;
   const int64_t columns = ExtentOf(first).columns;
-  const bool same_inner = first.size() > 2 && std::ranges::all_of(pieces, [&](const JoinPiece& piece) {
-    return std::ranges::equal(std::span(piece.spec.shape).subspan(piece.spec.shape.empty() ? 0 : 1), std::span(first).subspan(1));
-  });
+  const bool same_inner =
+      first.size() > 2 && std::ranges::all_of(pieces, [&](const JoinPiece& piece) {
+        return std::ranges::equal(
+            std::span(piece.spec.shape).subspan(piece.spec.shape.empty() ? 0 : 1),
+            std::span(first).subspan(1));
+      });
   const int64_t inner_rows = same_inner ? ExtentOf({first.begin() + 1, first.end()}).rows : 0;
   if (inner_rows == 0 || rows % inner_rows != 0) return {rows, columns};
   Shape shape = first;
@@ -61,18 +67,21 @@ Shape JoinedShape(const std::vector<JoinPiece>& pieces, int64_t rows) {
 
 absl::StatusOr<Band> WindowOf(const Shard& shard, const TensorRef& elements, const Recipe& recipe) {
   BS_RETURN_IF_ERROR(CheckShape(shard.whole_shape));
-  if (elements.Pitch() != elements.spec.RowBytes()) return Invalid("its elements must be packed, with no row stride");
+  if (elements.Pitch() != elements.spec.RowBytes())
+    return Invalid("its elements must be packed, with no row stride");
   const Extent whole = ExtentOf(shard.whole_shape);
   const int64_t count = elements.spec.extent().rows * elements.spec.extent().columns;
   if (shard.start < 0 || shard.start > whole.rows * whole.columns - count) {
-    return Invalid(count, " elements from ", shard.start, " do not lie within shape ", ToString(shard.whole_shape));
+    return Invalid(count, " elements from ", shard.start, " do not lie within shape ",
+                   ToString(shard.whole_shape));
   }
   if (count == 0) return Band{0, 0, {whole.columns == 0 ? whole.rows : 0, whole.columns}};
   BS_RETURN_IF_ERROR(CheckCut(recipe, whole, shard.start));
   BS_RETURN_IF_ERROR(CheckCut(recipe, whole, shard.start + count));
   const int64_t multiple = BandAlignment(recipe).rows;
   const int64_t first = shard.start / whole.columns / multiple * multiple;
-  const int64_t end = Smaller(RoundUp(CeilDiv(shard.start + count, whole.columns), multiple), whole.rows);
+  const int64_t end =
+      Smaller(RoundUp(CeilDiv(shard.start + count, whole.columns), multiple), whole.rows);
   return Band{first, 0, {end - first, whole.columns}};
 }
 
@@ -97,14 +106,17 @@ void EmbedShard(const Shard& shard, const TensorRef& elements, const Band& band,
       std::copy_n(source.data() + first * SizeOf(from), length * SizeOf(from), target);
       continue;
     }
-    for (int64_t i = 0; i < length; ++i) StoreValue(to, target, i, LoadValue(from, source.data(), first + i));
+    for (int64_t i = 0; i < length; ++i)
+      StoreValue(to, target, i, LoadValue(from, source.data(), first + i));
   }
 }
 
-absl::StatusOr<Maxima> MaximaOfWindow(const Maxima& maxima, const Recipe& recipe, Extent whole, const Band& window) {
+absl::StatusOr<Maxima> MaximaOfWindow(const Maxima& maxima, const Recipe& recipe, Extent whole,
+                                      const Band& window) {
   const bool lacks_global = recipe.global_scale != GlobalScale::kNone && !maxima.has_global();
   if (whole.rows * whole.columns != 0 && (lacks_global || !maxima.has_blocks())) {
-    return Invalid("a shard needs the ", lacks_global ? "amax" : "block_amax", " that Amax gives, reduced over all shards");
+    return Invalid("a shard needs the ", lacks_global ? "amax" : "block_amax",
+                   " that Amax gives, reduced over all shards");
   }
   BS_RETURN_IF_ERROR(CheckMaxima(maxima, recipe, whole));
   Maxima result = MaximaOfBand(maxima, recipe, whole, window);
@@ -120,7 +132,9 @@ absl::Status CheckPieceCount(int64_t count) {
   return Invalid("there are ", count, " pieces; a join takes 1 to ", kMost);
 }
 
-absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces, std::optional<ScaleLayout> layout, const std::optional<Shape>& shape) {
+absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces,
+                                  std::optional<ScaleLayout> layout,
+                                  const std::optional<Shape>& shape) {
   BS_RETURN_IF_ERROR(CheckPieceCount(std::ssize(pieces)));
   JoinPlan plan;
   std::vector<std::pair<int64_t, int64_t>> ranges;
@@ -128,7 +142,9 @@ absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces, std::opt
   for (const JoinPiece& piece : pieces) {
     if (!piece.spec.recipe) return Invalid("piece ", ranges.size(), " is not quantized");
     const int64_t first_row = piece.first_row.value_or(next_row);
-    if (first_row < 0 || first_row > kMaxElements) return Invalid("piece ", ranges.size(), ": first_row is ", first_row, "; it must be from 0 to 2^48");
+    if (first_row < 0 || first_row > kMaxElements)
+      return Invalid("piece ", ranges.size(), ": first_row is ", first_row,
+                     "; it must be from 0 to 2^48");
     next_row = first_row + piece.spec.extent().rows;
     plan.first_rows.push_back(first_row);
     ranges.emplace_back(first_row, next_row);
@@ -145,10 +161,12 @@ absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces, std::opt
   plan.output.shape = shape ? *shape : JoinedShape(pieces, rows);
   BS_RETURN_IF_ERROR(CheckShape(plan.output.shape));
   if (plan.output.extent().rows != rows) {
-    return Invalid("shape ", ToString(plan.output.shape), " does not have the pieces' ", rows, " rows");
+    return Invalid("shape ", ToString(plan.output.shape), " does not have the pieces' ", rows,
+                   " rows");
   }
   for (size_t i = 0; i < pieces.size(); ++i) {
-    BS_RETURN_IF_ERROR(Within(absl::StrCat("piece ", i), CheckPiece(pieces[i].spec, plan.first_rows[i], plan.output)));
+    BS_RETURN_IF_ERROR(Within(absl::StrCat("piece ", i),
+                              CheckPiece(pieces[i].spec, plan.first_rows[i], plan.output)));
   }
   return plan;
 }

@@ -23,7 +23,8 @@ DType ShardDType(const Shard& shard, const TensorRef& elements);
 void EmbedShard(const Shard& shard, const TensorRef& elements, const Band& band, uint8_t* output);
 
 // Checks that `maxima` hold all that a shard needs, and returns those to quantize its window with.
-absl::StatusOr<Maxima> MaximaOfWindow(const Maxima& maxima, const Recipe& recipe, Extent whole, const Band& window);
+absl::StatusOr<Maxima> MaximaOfWindow(const Maxima& maxima, const Recipe& recipe, Extent whole,
+                                      const Band& window);
 
 // Where a piece of rows goes in a join.
 struct JoinPiece {
@@ -39,6 +40,8 @@ struct JoinPlan {
 absl::Status CheckPieceCount(int64_t count);
 
 // `layout` defaults to the first piece's, and `shape` to the pieces' joined along dimension 0.
-absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces, std::optional<ScaleLayout> layout, const std::optional<Shape>& shape);
+absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces,
+                                  std::optional<ScaleLayout> layout,
+                                  const std::optional<Shape>& shape);
 
 }  // namespace blockscale

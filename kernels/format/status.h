@@ -9,8 +9,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define BS_RETURN_IF_ERROR(expression)                                         \
-  do {                                                                         \
+#define BS_RETURN_IF_ERROR(expression)                                            \
+  do {                                                                            \
     if (absl::Status bs_status = (expression); !bs_status.ok()) return bs_status; \
   } while (false)
 

@@ -19,13 +19,17 @@ enum class Part : uint8_t {
   kColumnwiseGlobalScale,
 };
 
-inline constexpr Part kParts[] = {Part::kData,             Part::kScales,
-                                  Part::kGlobalScale,      Part::kColumnwiseData,
-                                  Part::kColumnwiseScales, Part::kColumnwiseGlobalScale};
+inline constexpr Part kParts[] = {
+    Part::kData,           Part::kScales,           Part::kGlobalScale,
+    Part::kColumnwiseData, Part::kColumnwiseScales, Part::kColumnwiseGlobalScale};
 
 constexpr auto NamesOf(Part) {
-  return std::array{"data",           "scales", "global_scale", "columnwise_data",
-                    "columnwise_scales", "columnwise_global_scale"};
+  return std::array{"data",
+                    "scales",
+                    "global_scale",
+                    "columnwise_data",
+                    "columnwise_scales",
+                    "columnwise_global_scale"};
 }
 
 // `kind` is kData, kScales or kGlobalScale.

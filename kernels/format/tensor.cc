@@ -22,11 +22,13 @@ absl::Status CheckStridedData(const TensorRef& tensor) {
   const TensorSpec& spec = tensor.spec;
   const int64_t least = spec.recipe ? spec.RowBytes() : spec.extent().columns;
   if (tensor.row_stride < least || tensor.row_stride > kMaxElements) {
-    return Invalid("row stride is ", tensor.row_stride, "; it must be 0, or from ", least, " to 2^48");
+    return Invalid("row stride is ", tensor.row_stride, "; it must be 0, or from ", least,
+                   " to 2^48");
   }
   const int64_t rows = spec.extent().rows;
   if (rows != 0 && tensor.row_stride > kMaxElements / rows) {
-    return Invalid(rows, " rows at row stride ", tensor.row_stride, " overflow the limit of 2^48 elements");
+    return Invalid(rows, " rows at row stride ", tensor.row_stride,
+                   " overflow the limit of 2^48 elements");
   }
   const int64_t padded = rows * tensor.Pitch();
   const int64_t tight = rows == 0 || least == 0 ? 0 : padded - tensor.Pitch() + spec.RowBytes();
@@ -50,18 +52,21 @@ int64_t TensorSpec::TotalBytes() const {
 }
 
 int64_t TensorSpec::RowBytes() const {
-  return recipe ? DataBytesOf(*recipe, Direction::kRowwise, extent()).columns : extent().columns * SizeOf(dtype);
+  return recipe ? DataBytesOf(*recipe, Direction::kRowwise, extent()).columns
+                : extent().columns * SizeOf(dtype);
 }
 
 std::string ToString(const TensorSpec& spec) {
-  return absl::StrCat(spec.recipe ? NameOf(spec.recipe->format) : NameOf(spec.dtype), " ", ToString(spec.shape));
+  return absl::StrCat(spec.recipe ? NameOf(spec.recipe->format) : NameOf(spec.dtype), " ",
+                      ToString(spec.shape));
 }
 
 absl::Status CheckSameMatrix(const TensorSpec& actual, const TensorSpec& expected) {
   if (actual.recipe && expected.recipe) {
     BS_RETURN_IF_ERROR(CheckSameRecipe(*actual.recipe, *expected.recipe));
   }
-  if (actual.WithExtent(actual.extent()) == expected.WithExtent(expected.extent())) return absl::OkStatus();
+  if (actual.WithExtent(actual.extent()) == expected.WithExtent(expected.extent()))
+    return absl::OkStatus();
   return Invalid("the tensor is ", ToString(actual), ", not ", ToString(expected));
 }
 
@@ -69,7 +74,8 @@ absl::StatusOr<Direction> DirectionToRead(const TensorSpec& spec, std::optional<
   if (!spec.recipe) return Invalid(ToString(spec), " is not quantized");
   const Direction direction = asked.value_or(FirstDirection(*spec.recipe));
   if (Has(*spec.recipe, direction)) return direction;
-  return Invalid("direction is ", NameOf(direction), ", but the tensor has no ", NameOf(direction), " data");
+  return Invalid("direction is ", NameOf(direction), ", but the tensor has no ", NameOf(direction),
+                 " data");
 }
 
 absl::StatusOr<Shape> GemmShapeOf(const TensorSpec& a, const TensorSpec& b) {
@@ -78,7 +84,8 @@ absl::StatusOr<Shape> GemmShapeOf(const TensorSpec& a, const TensorSpec& b) {
     if (!operand->recipe->rowwise) return Invalid(name, " has no rowwise data");
   }
   if (a.shape.empty() || b.shape.size() != 2) {
-    return Invalid("a has shape ", ToString(a.shape), " and b ", ToString(b.shape), "; they must be [...,K] and [N,K]");
+    return Invalid("a has shape ", ToString(a.shape), " and b ", ToString(b.shape),
+                   "; they must be [...,K] and [N,K]");
   }
   if (a.shape.back() != b.shape.back()) {
     return Invalid("K differs: a has shape ", ToString(a.shape), " and b ", ToString(b.shape));
@@ -139,7 +146,8 @@ absl::Status CheckBuffers(const TensorSpec& spec, const TensorBuffers& buffers) 
 
 MatrixView MatrixAt(const TensorRef& tensor, uint8_t* data) {
   const Extent extent = tensor.spec.extent();
-  return {tensor.spec.dtype, extent.rows, extent.columns, tensor.row_stride != 0 ? tensor.row_stride : extent.columns, data};
+  return {tensor.spec.dtype, extent.rows, extent.columns,
+          tensor.row_stride != 0 ? tensor.row_stride : extent.columns, data};
 }
 
 QuantizedView QuantizedAt(const TensorRef& tensor, const PerPart<uint8_t*>& parts) {

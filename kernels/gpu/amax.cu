@@ -19,7 +19,8 @@ BS_DEVICE void RaiseFromWave(float* maximum, float value) {
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) AmaxRowsKernel(BS_KERNEL_PARAMETER RowParameters parameters) {
+__global__ void __launch_bounds__(kThreads)
+    AmaxRowsKernel(BS_KERNEL_PARAMETER RowParameters parameters) {
   constexpr int kLength = 16 / SizeOf(kDType);
   const AmaxArgs& args = parameters.args;
   const uint32_t count = parameters.chunks.count();
@@ -34,7 +35,8 @@ __global__ void __launch_bounds__(kThreads) AmaxRowsKernel(BS_KERNEL_PARAMETER R
     }
     BS_UNROLL
     for (const auto& chunk : chunks) {
-      amax = Larger(amax, AmaxOf<kLength>(chunk, chunk.LargestMagnitude(), args.recipe.non_finite, true, args.non_finite));
+      amax = Larger(amax, AmaxOf<kLength>(chunk, chunk.LargestMagnitude(), args.recipe.non_finite,
+                                          true, args.non_finite));
     }
   }
   RaiseFromWave(args.maxima, amax);
@@ -45,16 +47,19 @@ __global__ void __launch_bounds__(kThreads) AmaxRunsKernel(BS_KERNEL_PARAMETER A
   const MatrixView& input = args.input;
   const bool rowwise = args.direction == Direction::kRowwise;
   float overall = 0;
-  ForEachRun(args.direction, rowwise ? input.rows : input.columns, rowwise ? input.columns : input.rows,
-             [&](int64_t line, int64_t first) {
-    float run[kRunLength];
-    LoadRun(recipe, input, args.direction, line, first, run);
-    const float amax = AmaxOf<kRunLength>(run, LargestMagnitude(run), recipe.non_finite, args.scope != AmaxScope::kBlock, args.non_finite);
-    overall = Larger(overall, amax);
-    if (args.scope == AmaxScope::kTensor) return;
-    const int64_t cell = AmaxIndex(recipe.block, args.direction, args.scope, input.columns, line, first);
-    atomicMax(reinterpret_cast<uint32_t*>(args.maxima + cell), BitsOf(amax));
-  });
+  ForEachRun(args.direction, rowwise ? input.rows : input.columns,
+             rowwise ? input.columns : input.rows, [&](int64_t line, int64_t first) {
+               float run[kRunLength];
+               LoadRun(recipe, input, args.direction, line, first, run);
+               const float amax =
+                   AmaxOf<kRunLength>(run, LargestMagnitude(run), recipe.non_finite,
+                                      args.scope != AmaxScope::kBlock, args.non_finite);
+               overall = Larger(overall, amax);
+               if (args.scope == AmaxScope::kTensor) return;
+               const int64_t cell =
+                   AmaxIndex(recipe.block, args.direction, args.scope, input.columns, line, first);
+               atomicMax(reinterpret_cast<uint32_t*>(args.maxima + cell), BitsOf(amax));
+             });
   if (args.scope == AmaxScope::kTensor) RaiseFromWave(args.maxima, overall);
 }
 

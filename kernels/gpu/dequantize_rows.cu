@@ -39,7 +39,8 @@ BS_DEVICE void DecodeInHardware(const Codes& codes, float (&values)[kLength]) {
 
 // REQUIRES: every code is finite.
 template <bool kFp4>
-BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>& codes, float (&values)[kLength]) {
+BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>& codes,
+                            float (&values)[kLength]) {
   const Element element = parameters.args.recipe.element;
   if (parameters.casts == Casts::kHardware && ConvertsInHardware(element)) {
     if constexpr (kFp4) {
@@ -49,26 +50,31 @@ BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>
       return DecodeInHardware<Element::kE5M2>(codes, values);
     }
   }
-  // Laid over a float's low exponent bits, a code is its value times a power of two, subnormals too.
+  // Laid over a float's low exponent bits, a code is its value times a power of two, subnormals
+  // too.
   constexpr int kBits = kFp4 ? 4 : 8;
   const ElementSpec& spec = parameters.spec;
   const uint32_t mask = 0x80000000 | ((spec.sign_bit - 1) << (23 - spec.mantissa_bits));
   const float rebias = FloatOf((254 - spec.bias) << 23);
   BS_UNROLL
   for (int i = 0; i < kLength; ++i) {
-    const auto on_top = static_cast<int32_t>(codes.at[i * kBits / 32] << (32 - kBits - i * kBits % 32));
+    const auto on_top =
+        static_cast<int32_t>(codes.at[i * kBits / 32] << (32 - kBits - i * kBits % 32));
     values[i] = FloatOf((on_top >> (9 + spec.mantissa_bits - kBits)) & mask) * rebias;
   }
 }
 
 template <DType kDType, bool kFp4>
-BS_DEVICE void DequantizePiece(const Parameters& parameters, RowPieces::Place place, const PieceCodes<kFp4>& codes, float factor) {
+BS_DEVICE void DequantizePiece(const Parameters& parameters, RowPieces::Place place,
+                               const PieceCodes<kFp4>& codes, float factor) {
   const DequantizeArgs& args = parameters.args;
   const int64_t count = args.plane.length - place.column;
-  uint8_t* const output = args.output.data + (place.row * args.output.row_stride + place.column) * SizeOf(kDType);
+  uint8_t* const output =
+      args.output.data + (place.row * args.output.row_stride + place.column) * SizeOf(kDType);
   bool finite = IsFinite(factor);
   if constexpr (!kFp4) {
-    finite = finite && !HasNonFinite(parameters.spec, codes.at[0]) && !HasNonFinite(parameters.spec, codes.at[1]);
+    finite = finite && !HasNonFinite(parameters.spec, codes.at[0]) &&
+             !HasNonFinite(parameters.spec, codes.at[1]);
   }
   if (!finite) {
     BS_KEEP_LOOP
@@ -95,7 +101,8 @@ BS_DEVICE void DequantizePiece(const Parameters& parameters, RowPieces::Place pl
 }
 
 template <DType kDType, bool kFp4>
-__global__ void __launch_bounds__(kThreads, 4) DequantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
+__global__ void __launch_bounds__(kThreads, 4)
+    DequantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
   const Recipe& recipe = parameters.args.recipe;
   const Plane& plane = parameters.args.plane;
   const uint32_t first_piece = blockIdx.x * (kThreads * kPiecesPerThread) + threadIdx.x;
@@ -107,17 +114,21 @@ __global__ void __launch_bounds__(kThreads, 4) DequantizeRowsKernel(BS_KERNEL_PA
   float globals[kPiecesPerThread];
   BS_UNROLL
   for (int i = 0; i < kPiecesPerThread; ++i) {
-    places[i] = parameters.pieces.At(Smaller(first_piece + i * kThreads, parameters.pieces.count() - 1));
+    places[i] =
+        parameters.pieces.At(Smaller(first_piece + i * kThreads, parameters.pieces.count() - 1));
     const auto [row, column] = places[i];
     constexpr int kShift = kFp4 ? 1 : 0;
-    codes[i].template Load<uint8_t>(plane.data, row * plane.pitch + (column >> kShift), (plane.length - column + kShift) >> kShift);
-    scales[i] = LoadScale(plane.map, plane.scales, ScaleIndex(plane.map, row, column >> BlockShift(recipe.block)));
+    codes[i].template Load<uint8_t>(plane.data, row * plane.pitch + (column >> kShift),
+                                    (plane.length - column + kShift) >> kShift);
+    scales[i] = LoadScale(plane.map, plane.scales,
+                          ScaleIndex(plane.map, row, column >> BlockShift(recipe.block)));
     globals[i] = kFp4 ? GlobalScaleAt(recipe, plane, row) : 1;
   }
   BS_UNROLL
   for (int i = 0; i < kPiecesPerThread; ++i) {
     if (first_piece + i * kThreads >= parameters.pieces.count()) return;
-    const float factor = DequantizeFactor(recipe, DecodeScale(recipe.format, scales[i]), globals[i]);
+    const float factor =
+        DequantizeFactor(recipe, DecodeScale(recipe.format, scales[i]), globals[i]);
     DequantizePiece<kDType, kFp4>(parameters, places[i], codes[i], factor);
   }
 }
@@ -125,12 +136,14 @@ __global__ void __launch_bounds__(kThreads, 4) DequantizeRowsKernel(BS_KERNEL_PA
 }  // namespace
 
 absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& args) {
-  const Parameters parameters{args, SpecOf(args.recipe.element), RowPieces(args.output, kLength, kLength), casts};
+  const Parameters parameters{args, SpecOf(args.recipe.element),
+                              RowPieces(args.output, kLength, kLength), casts};
   const bool fp4 = args.recipe.element == Element::kE2M1;
   return WithDType(args.output.dtype, [&](auto dtype) {
     constexpr DType kDType = decltype(dtype)::value;
-    return Launch(stream, fp4 ? DequantizeRowsKernel<kDType, true> : DequantizeRowsKernel<kDType, false>,
-                  CeilDiv(parameters.pieces.count(), int64_t{kThreads} * kPiecesPerThread), parameters);
+    return Launch(
+        stream, fp4 ? DequantizeRowsKernel<kDType, true> : DequantizeRowsKernel<kDType, false>,
+        CeilDiv(parameters.pieces.count(), int64_t{kThreads} * kPiecesPerThread), parameters);
   });
 }
 

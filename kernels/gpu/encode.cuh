@@ -18,7 +18,8 @@ BS_DEVICE Codes EncodeInHardware(const Run& scaled) {
   Codes codes{};
   BS_UNROLL
   for (int i = 0; i < kRunLength; i += 2) {
-    codes.at[i * kBits / 32] |= EncodePair<kElement>({scaled[i], scaled[i + 1]}) << (i * kBits % 32);
+    codes.at[i * kBits / 32] |= EncodePair<kElement>({scaled[i], scaled[i + 1]})
+                                << (i * kBits % 32);
   }
   return codes;
 }
@@ -73,7 +74,8 @@ BS_DEVICE bool ScaleRun(const Recipe& recipe, float factor, bool finite, Run& ru
 }
 
 // To nearest even.
-BS_DEVICE Codes EncodeRun(Element element, const ElementSpec& spec, Casts casts, bool no_nan, const Run& scaled) {
+BS_DEVICE Codes EncodeRun(Element element, const ElementSpec& spec, Casts casts, bool no_nan,
+                          const Run& scaled) {
   if (no_nan && casts == Casts::kHardware && ConvertsInHardware(element)) {
     if (element == Element::kE4M3) return EncodeInHardware<Element::kE4M3>(scaled);
     if (element == Element::kE5M2) return EncodeInHardware<Element::kE5M2>(scaled);
@@ -84,7 +86,8 @@ BS_DEVICE Codes EncodeRun(Element element, const ElementSpec& spec, Casts casts,
 }
 
 // Stores a run that starts inside its line, in a plane that is not untransposed.
-BS_DEVICE void StoreRun(Element element, const Plane& plane, int64_t line, int64_t first, Codes codes) {
+BS_DEVICE void StoreRun(Element element, const Plane& plane, int64_t line, int64_t first,
+                        Codes codes) {
   uint8_t* const row = plane.data + line * plane.pitch;
   const int64_t count = plane.length - first;
   if (element != Element::kE2M1) return codes.Store<uint8_t>(row + first, count);
@@ -98,9 +101,11 @@ BS_DEVICE void StoreRun(Element element, const Plane& plane, int64_t line, int64
 }
 
 // Stores the scale if this run is the one that does so for its block.
-BS_DEVICE void StoreRunScale(Block block, const Plane& plane, int64_t line, int64_t first, uint32_t stored) {
+BS_DEVICE void StoreRunScale(Block block, const Plane& plane, int64_t line, int64_t first,
+                             uint32_t stored) {
   if ((first & (BlockLength(block) - 1)) != 0 || !OwnsScaleRow(plane.map, line)) return;
-  StoreScale(plane.map, plane.scales, ScaleIndex(plane.map, line, first >> BlockShift(block)), stored);
+  StoreScale(plane.map, plane.scales, ScaleIndex(plane.map, line, first >> BlockShift(block)),
+             stored);
 }
 
 }  // namespace blockscale::gpu

@@ -14,7 +14,8 @@ static_assert(kTile * kTile == kThreads * kPerThread * kPerThread);
 using Panel = float[kDepth][kTile];
 
 // Zero outside the plane.
-BS_DEVICE void WidenRun(const GemmOperand& operand, int64_t first_line, int64_t first_element, int run, Panel& panel) {
+BS_DEVICE void WidenRun(const GemmOperand& operand, int64_t first_line, int64_t first_element,
+                        int run, Panel& panel) {
   const Plane& plane = operand.plane;
   const ElementSpec spec = SpecOf(operand.recipe.element);
   const int64_t line = first_line + run % kTile;
@@ -24,7 +25,9 @@ BS_DEVICE void WidenRun(const GemmOperand& operand, int64_t first_line, int64_t 
   const float factor = count > 0 ? FactorAt(operand.recipe, plane, line, first) : 0;
   BS_UNROLL
   for (int i = 0; i < kRunLength; ++i) {
-    panel[offset + i][run % kTile] = i < count ? Decode(spec, CodeAt(operand.recipe.element, plane, line, first + i)) * factor : 0;
+    panel[offset + i][run % kTile] =
+        i < count ? Decode(spec, CodeAt(operand.recipe.element, plane, line, first + i)) * factor
+                  : 0;
   }
 }
 
@@ -40,7 +43,8 @@ __global__ void __launch_bounds__(kThreads) GemmTilesKernel(BS_KERNEL_PARAMETER 
 
   float totals[kPerThread][kPerThread] = {};
   for (int64_t first = 0; first < args.a.plane.length; first += kDepth) {
-    WidenRun(widens_a ? args.a : args.b, widens_a ? corner.rows : corner.columns, first, thread % (kThreads / 2), panels[widens_a ? 0 : 1]);
+    WidenRun(widens_a ? args.a : args.b, widens_a ? corner.rows : corner.columns, first,
+             thread % (kThreads / 2), panels[widens_a ? 0 : 1]);
     __syncthreads();
     // Summing each panel from zero keeps the error of a long K near that of a short one.
     float sums[kPerThread][kPerThread] = {};
@@ -63,14 +67,16 @@ __global__ void __launch_bounds__(kThreads) GemmTilesKernel(BS_KERNEL_PARAMETER 
     const int64_t m = corner.rows + row + i / kPerThread;
     const int64_t n = corner.columns + column + i % kPerThread;
     if (m >= output.rows || n >= output.columns) continue;
-    StoreValue(output.dtype, output.data, m * output.row_stride + n, totals[i / kPerThread][i % kPerThread]);
+    StoreValue(output.dtype, output.data, m * output.row_stride + n,
+               totals[i / kPerThread][i % kPerThread]);
   }
 }
 
 }  // namespace
 
 absl::Status GemmTiles(Stream& stream, const GemmArgs& args) {
-  return Launch(stream, GemmTilesKernel, CeilDiv(args.output.rows, kTile) * CeilDiv(args.output.columns, kTile), args);
+  return Launch(stream, GemmTilesKernel,
+                CeilDiv(args.output.rows, kTile) * CeilDiv(args.output.columns, kTile), args);
 }
 
 }  // namespace blockscale::gpu

@@ -24,9 +24,12 @@ bool ScansByRows(const AmaxArgs& args) {
 void AddKernels(Backend& backend) {
   for (const Casts casts : {Casts::kHardware, Casts::kSoftware}) {
     const std::string suffix = casts == Casts::kHardware ? "" : "-soft";
-    backend.kernels<QuantizeArgs>().emplace_back("gpu-rows" + suffix, std::bind_front(QuantizeRows, casts), QuantizesByRows);
-    backend.kernels<QuantizeArgs>().emplace_back("gpu-tiles" + suffix, std::bind_front(QuantizeTiles, casts));
-    backend.kernels<DequantizeArgs>().emplace_back("gpu-rows" + suffix, std::bind_front(DequantizeRows, casts), DequantizesByRows);
+    backend.kernels<QuantizeArgs>().emplace_back(
+        "gpu-rows" + suffix, std::bind_front(QuantizeRows, casts), QuantizesByRows);
+    backend.kernels<QuantizeArgs>().emplace_back("gpu-tiles" + suffix,
+                                                 std::bind_front(QuantizeTiles, casts));
+    backend.kernels<DequantizeArgs>().emplace_back(
+        "gpu-rows" + suffix, std::bind_front(DequantizeRows, casts), DequantizesByRows);
   }
   backend.kernels<DequantizeArgs>().emplace_back("gpu-runs", DequantizeRuns);
   backend.kernels<AmaxArgs>().emplace_back("gpu-rows", AmaxRows, ScansByRows);
@@ -39,10 +42,16 @@ void AddKernels(Backend& backend) {
 class GpuBackend : public Backend {
  public:
   GpuBackend(const DeviceProperties& chip, int64_t pooled_bytes)
-      : info_{.backend = kVendor, .name = chip.name, .memory_bytes = static_cast<int64_t>(chip.totalGlobalMem)},
+      : info_{.backend = kVendor,
+              .name = chip.name,
+              .memory_bytes = static_cast<int64_t>(chip.totalGlobalMem)},
         multiprocessors_(chip.multiProcessorCount),
-        device_(Allocator(BS_GPU(Malloc)), [](void* memory) { std::ignore = BS_GPU(Free)(memory); }, pooled_bytes),
-        pinned_(Allocator(AllocatePinned), [](void* memory) { std::ignore = FreePinned(memory); }, pooled_bytes) {
+        device_(
+            Allocator(BS_GPU(Malloc)), [](void* memory) { std::ignore = BS_GPU(Free)(memory); },
+            pooled_bytes),
+        pinned_(
+            Allocator(AllocatePinned), [](void* memory) { std::ignore = FreePinned(memory); },
+            pooled_bytes) {
     for (const Format format : kFormats) {
       if (ScalesNatively(chip, format)) info_.native_formats.insert(format);
     }
@@ -81,8 +90,8 @@ class GpuBackend : public Backend {
 absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes) {
   gpu::DeviceProperties chip{};
   if (const auto error = BS_GPU(GetDeviceProperties)(&chip, 0); error != BS_GPU(Success)) {
-    return absl::UnavailableError(
-        absl::StrCat("no GPU with a working driver was found (", BS_GPU(GetErrorString)(error), ")"));
+    return absl::UnavailableError(absl::StrCat("no GPU with a working driver was found (",
+                                               BS_GPU(GetErrorString)(error), ")"));
   }
   if (const std::string reason = gpu::WhyUnsupported(chip); !reason.empty()) {
     return absl::UnavailableError(absl::StrCat(chip.name, " is not supported: ", reason));

@@ -11,7 +11,8 @@ constexpr int64_t kSlotBytes = int64_t{1} << 20;
 
 absl::Status ErrorWatch::Check(BS_GPU(Error_t) error, const char* doing) {
   if (error == BS_GPU(Success)) return absl::OkStatus();
-  const std::string message = absl::StrCat(kVendor, ": ", doing, ": ", BS_GPU(GetErrorString)(error));
+  const std::string message =
+      absl::StrCat(kVendor, ": ", doing, ": ", BS_GPU(GetErrorString)(error));
   std::ignore = BS_GPU(GetLastError)();
   if (error == BS_GPU(ErrorMemoryAllocation)) return absl::ResourceExhaustedError(message);
   // An ordinary error has just been cleared; a sticky one fails every call from now on.
@@ -22,8 +23,9 @@ absl::Status ErrorWatch::Check(BS_GPU(Error_t) error, const char* doing) {
 absl::StatusOr<std::unique_ptr<Stream>> GpuStream::New(ErrorWatch& errors, MemoryPool& pinned,
                                                        int multiprocessors) {
   auto stream = std::make_unique<GpuStream>(errors, multiprocessors);
-  BS_RETURN_IF_ERROR(errors.Check(
-      BS_GPU(StreamCreateWithFlags)(&stream->handle_, BS_GPU(StreamNonBlocking)), "making a stream"));
+  BS_RETURN_IF_ERROR(
+      errors.Check(BS_GPU(StreamCreateWithFlags)(&stream->handle_, BS_GPU(StreamNonBlocking)),
+                   "making a stream"));
   for (Slot& slot : stream->slots_) {
     BS_ASSIGN_OR_RETURN(slot.pinned, pinned.Take(kSlotBytes));
     BS_RETURN_IF_ERROR(errors.Check(
@@ -63,11 +65,14 @@ absl::Status GpuStream::CopyIn(uint8_t* device, const uint8_t* host, int64_t byt
 
 absl::Status GpuStream::CopyOut(uint8_t* host, const uint8_t* device, int64_t bytes) {
   const int64_t pieces = CeilDiv(bytes, kSlotBytes);
-  const auto size_of = [&](int64_t piece) { return Smaller(kSlotBytes, bytes - piece * kSlotBytes); };
+  const auto size_of = [&](int64_t piece) {
+    return Smaller(kSlotBytes, bytes - piece * kSlotBytes);
+  };
   for (int64_t piece = 0; piece <= pieces; ++piece) {
     if (piece < pieces) {
       Slot& slot = slots_[piece % 2];
-      BS_RETURN_IF_ERROR(Move(slot, slot.pinned.get(), device + piece * kSlotBytes, size_of(piece)));
+      BS_RETURN_IF_ERROR(
+          Move(slot, slot.pinned.get(), device + piece * kSlotBytes, size_of(piece)));
     }
     if (const int64_t previous = piece - 1; previous >= 0) {
       const Slot& slot = slots_[previous % 2];

@@ -35,7 +35,9 @@ class GpuStream : public Stream {
 
   BS_GPU(Stream_t) handle() const { return handle_; }
   int multiprocessors() const { return multiprocessors_; }
-  absl::Status Check(BS_GPU(Error_t) error, const char* doing) { return errors_.Check(error, doing); }
+  absl::Status Check(BS_GPU(Error_t) error, const char* doing) {
+    return errors_.Check(error, doing);
+  }
 
  private:
   // While the bus moves one slot, the host fills or empties the other.

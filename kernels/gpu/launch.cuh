@@ -10,14 +10,15 @@ namespace blockscale::gpu {
 inline constexpr int kThreads = 256;
 
 template <typename Parameters>
-absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks, Parameters parameters,
-                    int shared_bytes = 0) {
+absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks,
+                    Parameters parameters, int shared_bytes = 0) {
   auto& gpu = static_cast<GpuStream&>(stream);
   if (blocks > INT32_MAX) return Invalid("the tensor needs more blocks than one launch can have");
   if (shared_bytes > 48 * 1024) {
-    BS_RETURN_IF_ERROR(gpu.Check(
-        BS_GPU(FuncSetAttribute)(kernel, BS_GPU(FuncAttributeMaxDynamicSharedMemorySize), shared_bytes),
-        "reserving shared memory"));
+    BS_RETURN_IF_ERROR(
+        gpu.Check(BS_GPU(FuncSetAttribute)(kernel, BS_GPU(FuncAttributeMaxDynamicSharedMemorySize),
+                                           shared_bytes),
+                  "reserving shared memory"));
   }
   void* pointers[] = {&parameters};
   return gpu.Check(BS_GPU(LaunchKernel)(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads),
@@ -27,7 +28,8 @@ absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks, 
 
 // Enough blocks to fill the chip, for a kernel that strides over `items`.
 inline int64_t StridingBlocks(Stream& stream, int64_t items) {
-  return Smaller<int64_t>(CeilDiv(items, kThreads), int64_t{8} * static_cast<GpuStream&>(stream).multiprocessors());
+  return Smaller<int64_t>(CeilDiv(items, kThreads),
+                          int64_t{8} * static_cast<GpuStream&>(stream).multiprocessors());
 }
 
 BS_DEVICE int64_t ThreadInGrid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
@@ -39,7 +41,9 @@ class RowPieces {
  public:
   // Rows are padded to `row_multiple` elements. REQUIRES: FitsRowKernels.
   RowPieces(const MatrixView& matrix, int piece_length, int row_multiple)
-      : length_(piece_length), per_row_(RoundUp(matrix.columns, row_multiple) / piece_length), count_(matrix.rows * per_row_) {
+      : length_(piece_length),
+        per_row_(RoundUp(matrix.columns, row_multiple) / piece_length),
+        count_(matrix.rows * per_row_) {
     while (uint64_t{1} << (shift_ - 31) < per_row_) ++shift_;
     reciprocal_ = ((uint64_t{1} << shift_) + per_row_ - 1) / per_row_;
   }

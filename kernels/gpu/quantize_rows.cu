@@ -18,7 +18,8 @@ struct Parameters {
 };
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 4) QuantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
+__global__ void __launch_bounds__(kThreads, 4)
+    QuantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
   constexpr int kRuns = kRunsPerThread<kDType>;
   const QuantizeArgs& args = parameters.args;
   const Recipe& recipe = args.recipe;
@@ -33,23 +34,27 @@ __global__ void __launch_bounds__(kThreads, 4) QuantizeRowsKernel(BS_KERNEL_PARA
   }
 
   ScaleContext context = parameters.context;
-  if (recipe.global_scale == GlobalScale::kTensor) SetGlobalScale(recipe, *plane.global_scale, context);
+  if (recipe.global_scale == GlobalScale::kTensor)
+    SetGlobalScale(recipe, *plane.global_scale, context);
   BS_UNROLL
   for (int i = 0; i < kRuns; ++i) {
     const float largest = loaded[i].LargestMagnitude();
-    const float own = AmaxOf<kRunLength>(loaded[i], largest, recipe.non_finite, false, args.non_finite);
+    const float own =
+        AmaxOf<kRunLength>(loaded[i], largest, recipe.non_finite, false, args.non_finite);
     const float amax = FloatOf(MaxOverLanes(BitsOf(own), BlockLength(recipe.block) / kRunLength));
     const auto [row, column] = parameters.runs.At(first_run + i * kThreads);
     if (row >= plane.lines || column >= plane.length) continue;
 
-    if (recipe.global_scale == GlobalScale::kRow) SetGlobalScale(recipe, plane.global_scale[row], context);
+    if (recipe.global_scale == GlobalScale::kRow)
+      SetGlobalScale(recipe, plane.global_scale[row], context);
     const BlockScale scale = ScaleOf(recipe.scale_rule, context, amax);
     StoreRunScale(recipe.block, plane, row, column, scale.stored);
     Run run;
     BS_UNROLL
     for (int j = 0; j < kRunLength; ++j) run[j] = loaded[i][j];
     const bool no_nan = ScaleRun(recipe, scale.factor, IsFinite(largest), run);
-    StoreRun(recipe.element, plane, row, column, EncodeRun(recipe.element, context.element, parameters.casts, no_nan, run));
+    StoreRun(recipe.element, plane, row, column,
+             EncodeRun(recipe.element, context.element, parameters.casts, no_nan, run));
   }
 }
 
@@ -57,10 +62,12 @@ __global__ void __launch_bounds__(kThreads, 4) QuantizeRowsKernel(BS_KERNEL_PARA
 
 absl::Status QuantizeRows(Casts casts, Stream& stream, const QuantizeArgs& args) {
   const Parameters parameters{args, MakeScaleContext(args.recipe, args.input.dtype, 1),
-                              RowPieces(args.input, kRunLength, BlockLength(args.recipe.block)), casts};
+                              RowPieces(args.input, kRunLength, BlockLength(args.recipe.block)),
+                              casts};
   return WithDType(args.input.dtype, [&](auto dtype) {
     constexpr DType kDType = decltype(dtype)::value;
-    const int64_t blocks = CeilDiv(parameters.runs.count(), int64_t{kThreads} * kRunsPerThread<kDType>);
+    const int64_t blocks =
+        CeilDiv(parameters.runs.count(), int64_t{kThreads} * kRunsPerThread<kDType>);
     return Launch(stream, QuantizeRowsKernel<kDType>, blocks, parameters);
   });
 }

@@ -35,7 +35,8 @@ BS_DEVICE int LanesPerBlock(Block block) {
 }
 
 // Every lane must call it.
-BS_DEVICE BlockScale ChooseFourOrSix(const Recipe& recipe, const ScaleContext& context, float amax, const Run& run) {
+BS_DEVICE BlockScale ChooseFourOrSix(const Recipe& recipe, const ScaleContext& context, float amax,
+                                     const Run& run) {
   const ScaleCandidates candidates = FourOverSixCandidates(context, amax);
   float six = 0;
   float four = 0;
@@ -51,7 +52,9 @@ BS_DEVICE BlockScale ChooseFourOrSix(const Recipe& recipe, const ScaleContext& c
   return four < six ? candidates.four : candidates.six;
 }
 
-BS_DEVICE Codes EncodeByRounding(const QuantizeArgs& args, const ElementSpec& spec, Direction direction, int64_t line, int64_t first, const Run& scaled) {
+BS_DEVICE Codes EncodeByRounding(const QuantizeArgs& args, const ElementSpec& spec,
+                                 Direction direction, int64_t line, int64_t first,
+                                 const Run& scaled) {
   const Recipe& recipe = args.recipe;
   const uint64_t key = StochasticKey(recipe.stochastic_seed, direction);
   MatrixView whole;
@@ -64,14 +67,16 @@ BS_DEVICE Codes EncodeByRounding(const QuantizeArgs& args, const ElementSpec& sp
 
 // kPlain leaves out what IsPlain excludes, and the registers that it would take.
 template <DType kDType, bool kPlain, Direction kDirection>
-BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& tile, Extent corner, float tile_amax) {
+BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& tile, Extent corner,
+                             float tile_amax) {
   constexpr bool kRowwise = kDirection == Direction::kRowwise;
   const QuantizeArgs& args = parameters.args;
   const Recipe& recipe = args.recipe;
   const QuantizeTarget& target = kRowwise ? args.rowwise : args.columnwise;
   const Plane& plane = target.plane;
   ScaleContext context = parameters.context;
-  if (recipe.global_scale == GlobalScale::kTensor) SetGlobalScale(recipe, *plane.global_scale, context);
+  if (recipe.global_scale == GlobalScale::kTensor)
+    SetGlobalScale(recipe, *plane.global_scale, context);
 
   BS_KEEP_LOOP
   for (int step = 0; step < kSteps; ++step) {
@@ -99,9 +104,11 @@ BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& t
     // A lane past the last line still sums errors for its 16x16 block, under that block's scale.
     const int64_t nearest_line = Smaller(line, plane.lines - 1);
     if (!kPlain && target.block_amax != nullptr && first < plane.length) {
-      amax = target.block_amax[AmaxIndex(recipe.block, kDirection, AmaxScope::kBlock, args.input.columns, nearest_line, first)];
+      amax = target.block_amax[AmaxIndex(recipe.block, kDirection, AmaxScope::kBlock,
+                                         args.input.columns, nearest_line, first)];
     }
-    if (recipe.global_scale == GlobalScale::kRow) SetGlobalScale(recipe, plane.global_scale[nearest_line], context);
+    if (recipe.global_scale == GlobalScale::kRow)
+      SetGlobalScale(recipe, plane.global_scale[nearest_line], context);
     const BlockScale scale = !kPlain && recipe.four_over_six != FourOverSix::kOff
                                  ? ChooseFourOrSix(recipe, context, amax, run)
                                  : ScaleOf(recipe.scale_rule, context, amax);
@@ -109,9 +116,10 @@ BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& t
 
     StoreRunScale(recipe.block, plane, line, first, scale.stored);
     const bool no_nan = ScaleRun(recipe, scale.factor, IsFinite(largest), run);
-    const Codes codes = !kPlain && recipe.rounding != Rounding::kNearestEven
-                            ? EncodeByRounding(args, context.element, kDirection, line, first, run)
-                            : EncodeRun(recipe.element, context.element, parameters.casts, no_nan, run);
+    const Codes codes =
+        !kPlain && recipe.rounding != Rounding::kNearestEven
+            ? EncodeByRounding(args, context.element, kDirection, line, first, run)
+            : EncodeRun(recipe.element, context.element, parameters.casts, no_nan, run);
     if (!kRowwise && plane.untransposed) {
       tile.SetColumnToCodes(place.first, place.line, codes);
     } else {
@@ -121,19 +129,21 @@ BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& t
 }
 
 template <DType kDType>
-BS_DEVICE void StoreUntransposed(const Plane& plane, const SharedTile<kDType>& tile, Extent corner) {
+BS_DEVICE void StoreUntransposed(const Plane& plane, const SharedTile<kDType>& tile,
+                                 Extent corner) {
   BS_KEEP_LOOP
   for (int step = 0; step < kSteps; ++step) {
     const Place place = PlaceOf(Block::k1x128, step);
     const int64_t row = corner.rows + place.line;
     const int64_t column = corner.columns + place.first;
     if (row >= plane.length || column >= plane.lines) continue;
-    tile.RowOfCodes(place.line, place.first).template Store<uint8_t>(plane.data + row * plane.pitch + column, plane.lines - column);
+    tile.RowOfCodes(place.line, place.first)
+        .template Store<uint8_t>(plane.data + row * plane.pitch + column, plane.lines - column);
   }
 }
 
 template <DType kDType, bool kPlain>
-__global__ void __launch_bounds__(kThreads, kPlain && kDType != DType::kFp32 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, kPlain&& kDType != DType::kFp32 ? 4 : 2)
     QuantizeTilesKernel(BS_KERNEL_PARAMETER Parameters parameters) {
   const QuantizeArgs& args = parameters.args;
   const Recipe& recipe = args.recipe;
@@ -141,7 +151,8 @@ __global__ void __launch_bounds__(kThreads, kPlain && kDType != DType::kFp32 ? 4
                       int64_t{blockIdx.x % parameters.tiles_across} * kTileSize};
   SharedTile<kDType> tile;
   const float amax = tile.Load(args, corner.rows, corner.columns, recipe.block == Block::k128x128);
-  if (recipe.rowwise) QuantizeLines<kDType, kPlain, Direction::kRowwise>(parameters, tile, corner, amax);
+  if (recipe.rowwise)
+    QuantizeLines<kDType, kPlain, Direction::kRowwise>(parameters, tile, corner, amax);
   if (recipe.columnwise == Columnwise::kNone) return;
 
   // Untransposed codes go back through the tile, over the values that they came from.
@@ -157,11 +168,14 @@ __global__ void __launch_bounds__(kThreads, kPlain && kDType != DType::kFp32 ? 4
 
 absl::Status QuantizeTiles(Casts casts, Stream& stream, const QuantizeArgs& args) {
   const int64_t across = CeilDiv(args.input.columns, kTileSize);
-  const Parameters parameters{args, MakeScaleContext(args.recipe, args.input.dtype, 1), static_cast<uint32_t>(across), casts};
+  const Parameters parameters{args, MakeScaleContext(args.recipe, args.input.dtype, 1),
+                              static_cast<uint32_t>(across), casts};
   return WithDType(args.input.dtype, [&](auto dtype) {
     constexpr DType kDType = decltype(dtype)::value;
-    return Launch(stream, IsPlain(args) ? QuantizeTilesKernel<kDType, true> : QuantizeTilesKernel<kDType, false>,
-                  across * CeilDiv(args.input.rows, kTileSize), parameters, SharedTile<kDType>::kBytes);
+    return Launch(
+        stream,
+        IsPlain(args) ? QuantizeTilesKernel<kDType, true> : QuantizeTilesKernel<kDType, false>,
+        across * CeilDiv(args.input.rows, kTileSize), parameters, SharedTile<kDType>::kBytes);
   });
 }
 

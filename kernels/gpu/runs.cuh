@@ -11,7 +11,8 @@ inline int64_t BlocksForRuns(Stream& stream, int64_t lines, int64_t length) {
 
 // Calls visit(line, first). Neighbouring threads take neighbouring columns of the logical matrix.
 template <typename Visitor>
-BS_DEVICE void ForEachRun(Direction direction, int64_t lines, int64_t length, const Visitor& visit) {
+BS_DEVICE void ForEachRun(Direction direction, int64_t lines, int64_t length,
+                          const Visitor& visit) {
   const int64_t runs = CeilDiv(length, kRunLength);
   const bool rowwise = direction == Direction::kRowwise;
   const int64_t width = rowwise ? runs : lines;

@@ -33,7 +33,8 @@ class SharedTile {
     if (find_amax) {
       BS_UNROLL
       for (const Chunk& chunk : chunks) {
-        amax = Larger(amax, AmaxOf<kChunkLength>(chunk, chunk.LargestMagnitude(), args.recipe.non_finite, false, args.non_finite));
+        amax = Larger(amax, AmaxOf<kChunkLength>(chunk, chunk.LargestMagnitude(),
+                                                 args.recipe.non_finite, false, args.non_finite));
       }
       amax = MaxOverBlock(amax);
     }

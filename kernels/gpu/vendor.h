@@ -28,7 +28,9 @@ namespace blockscale::gpu {
 inline constexpr const char* kVendor = "cuda";
 using DeviceProperties = cudaDeviceProp;
 
-inline cudaError_t AllocatePinned(void** memory, size_t bytes) { return cudaMallocHost(memory, bytes); }
+inline cudaError_t AllocatePinned(void** memory, size_t bytes) {
+  return cudaMallocHost(memory, bytes);
+}
 inline cudaError_t FreePinned(void* memory) { return cudaFreeHost(memory); }
 
 // Empty if the kernels are built for this chip.
@@ -37,7 +39,8 @@ inline std::string WhyUnsupported(const DeviceProperties& chip) {
 }
 
 inline bool ScalesNatively(const DeviceProperties& chip, Format format) {
-  return format == Format::kFp8Block ? chip.major == 9 : chip.major >= 10 && format != Format::kMxfp4;
+  return format == Format::kFp8Block ? chip.major == 9
+                                     : chip.major >= 10 && format != Format::kMxfp4;
 }
 
 #if defined(__CUDACC__) || defined(BLOCKSCALE_EMULATOR)

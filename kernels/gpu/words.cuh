@@ -10,7 +10,8 @@ template <int kCount>
 struct Words {
   static constexpr int kBytes = 4 * kCount;
   static constexpr int kAlignment = Smaller(kBytes, 16);
-  using Vector = std::conditional_t<kCount == 1, uint32_t, std::conditional_t<kCount == 2, uint2, uint4>>;
+  using Vector =
+      std::conditional_t<kCount == 1, uint32_t, std::conditional_t<kCount == 2, uint2, uint4>>;
 
   uint32_t at[kCount];
 
@@ -19,7 +20,8 @@ struct Words {
   }
 
   // REQUIRES: IsWhole.
-  BS_DEVICE void LoadWhole(const uint8_t* address, int first_vector = 0, int vectors = kBytes / kAlignment) {
+  BS_DEVICE void LoadWhole(const uint8_t* address, int first_vector = 0,
+                           int vectors = kBytes / kAlignment) {
     BS_UNROLL
     for (int i = 0; i < vectors; ++i) {
       const Vector vector = reinterpret_cast<const Vector*>(address)[i];
@@ -72,7 +74,8 @@ struct Elements : Words<kLength * SizeOf(kDType) / 4> {
   // Zero outside the matrix.
   BS_DEVICE void LoadFrom(const MatrixView& matrix, int64_t row, int64_t column) {
     const int64_t count = row < matrix.rows ? matrix.columns - column : 0;
-    this->template Load<Unit>(matrix.data, (row * matrix.row_stride + column) * kSize, count * kSize);
+    this->template Load<Unit>(matrix.data, (row * matrix.row_stride + column) * kSize,
+                              count * kSize);
   }
 
   static BS_DEVICE float Widen(Unit bits) {
@@ -92,7 +95,8 @@ struct Elements : Words<kLength * SizeOf(kDType) / 4> {
     uint32_t largest = 0;
     BS_UNROLL
     for (const uint32_t word : this->at) {
-      largest = kSize == 4 ? Larger(largest, word & kMagnitudeMask) : MaxOfHalves(largest, word & 0x7FFF7FFF);
+      largest = kSize == 4 ? Larger(largest, word & kMagnitudeMask)
+                           : MaxOfHalves(largest, word & 0x7FFF7FFF);
     }
     return Widen(static_cast<Unit>(kSize == 4 ? largest : Larger(largest >> 16, largest & 0xFFFF)));
   }
@@ -101,7 +105,8 @@ struct Elements : Words<kLength * SizeOf(kDType) / 4> {
 // The largest AmaxTerm of `values`, whose largest magnitude is `largest`. Raises the flag for a
 // value that the rule rejects.
 template <int kLength, typename Values>
-BS_DEVICE float AmaxOf(const Values& values, float largest, NonFiniteRule rule, bool global, uint32_t* non_finite) {
+BS_DEVICE float AmaxOf(const Values& values, float largest, NonFiniteRule rule, bool global,
+                       uint32_t* non_finite) {
   if (IsFinite(largest)) return largest;
   if (rule == NonFiniteRule::kReject) *non_finite = 1;
   float amax = 0;

@@ -9,5 +9,5 @@ target_link_options(emulator_test PRIVATE ${sanitizers})
 target_link_libraries(emulator_test PRIVATE device_suites Boost::context)
 
 foreach(wave 32 64)
-  add_test(NAME gpu_kernels_emulated_wave${wave} COMMAND emulator_test ${wave})
+  add_suite(gpu_kernels_emulated_wave${wave} emulator_test --gtest_filter=-Large.* ${wave})
 endforeach()

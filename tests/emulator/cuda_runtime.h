@@ -28,10 +28,18 @@ struct dim3 {
   explicit dim3(unsigned size) : x(size) {}
   unsigned x;
 };
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
-struct float2 { float x, y; };
-struct __half2_raw { uint16_t x, y; };
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
+struct __half2_raw {
+  uint16_t x, y;
+};
 using __nv_bfloat162_raw = __half2_raw;
 
 inline void __syncthreads() { emulator::Barrier(); }
@@ -46,7 +54,9 @@ T __shfl_xor_sync(uint32_t /*members*/, T value, int lane_mask) {
 }
 
 template <typename T>
-void atomicAdd(T* address, T value) { *address += value; }
+void atomicAdd(T* address, T value) {
+  *address += value;
+}
 template <typename T>
 void atomicMax(T* address, T value) {
   auto* bytes = reinterpret_cast<uint8_t*>(address);
@@ -64,23 +74,38 @@ inline constexpr auto __NV_E2M1 = blockscale::Element::kE2M1;
 inline constexpr int __NV_SATFINITE = 1;
 inline constexpr int cudaRoundNearest = 0;
 
-inline float2 __half22float2(__half2_raw pair) { return {blockscale::FromFp16(pair.x), blockscale::FromFp16(pair.y)}; }
-inline __half2_raw __float22half2_rn(float2 pair) { return {blockscale::ToFp16(pair.x), blockscale::ToFp16(pair.y)}; }
-inline __half2_raw __float22bfloat162_rn(float2 pair) { return {blockscale::ToBf16(pair.x), blockscale::ToBf16(pair.y)}; }
-inline uint32_t __nv_cvt_float2_to_fp8x2(float2 pair, int /*saturation*/, blockscale::Element element) {
+inline float2 __half22float2(__half2_raw pair) {
+  return {blockscale::FromFp16(pair.x), blockscale::FromFp16(pair.y)};
+}
+inline __half2_raw __float22half2_rn(float2 pair) {
+  return {blockscale::ToFp16(pair.x), blockscale::ToFp16(pair.y)};
+}
+inline __half2_raw __float22bfloat162_rn(float2 pair) {
+  return {blockscale::ToBf16(pair.x), blockscale::ToBf16(pair.y)};
+}
+inline uint32_t __nv_cvt_float2_to_fp8x2(float2 pair, int /*saturation*/,
+                                         blockscale::Element element) {
   return Encode(SpecOf(element), pair.x) | (Encode(SpecOf(element), pair.y) << 8);
 }
-inline uint32_t __nv_cvt_float2_to_fp4x2(float2 pair, blockscale::Element element, int /*rounding*/) {
+inline uint32_t __nv_cvt_float2_to_fp4x2(float2 pair, blockscale::Element element,
+                                         int /*rounding*/) {
   return Encode(SpecOf(element), pair.x) | (Encode(SpecOf(element), pair.y) << 4);
 }
 inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(uint16_t codes, blockscale::Element element) {
-  return __float22half2_rn({Decode(SpecOf(element), codes & 0xFF), Decode(SpecOf(element), codes >> 8)});
+  return __float22half2_rn(
+      {Decode(SpecOf(element), codes & 0xFF), Decode(SpecOf(element), codes >> 8)});
 }
 inline __half2_raw __nv_cvt_fp4x2_to_halfraw2(uint8_t codes, blockscale::Element element) {
-  return __float22half2_rn({Decode(SpecOf(element), codes & 0xF), Decode(SpecOf(element), codes >> 4)});
+  return __float22half2_rn(
+      {Decode(SpecOf(element), codes & 0xF), Decode(SpecOf(element), codes >> 4)});
 }
 
-enum cudaError_t : uint8_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorInvalidValue, cudaErrorIllegalAddress };
+enum cudaError_t : uint8_t {
+  cudaSuccess,
+  cudaErrorMemoryAllocation,
+  cudaErrorInvalidValue,
+  cudaErrorIllegalAddress
+};
 inline constexpr int cudaStreamNonBlocking = 1;
 inline constexpr int cudaEventDisableTiming = 2;
 inline constexpr int cudaMemcpyDefault = 4;
@@ -132,7 +157,8 @@ inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*device*/)
 }
 
 inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  if (bytes > cudaDeviceProp{}.totalGlobalMem || posix_memalign(memory, 256, bytes) != 0) return cudaErrorMemoryAllocation;
+  if (bytes > cudaDeviceProp{}.totalGlobalMem || posix_memalign(memory, 256, bytes) != 0)
+    return cudaErrorMemoryAllocation;
   memset(*memory, 0xFF, bytes);
   return cudaSuccess;
 }
@@ -153,7 +179,9 @@ inline cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   delete stream;
   return cudaSuccess;
 }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return stream->RunUpTo(stream->Mark()); }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return stream->RunUpTo(stream->Mark());
+}
 
 inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) {
   *event = new emulator::Event;
@@ -171,7 +199,8 @@ inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return event->queue == nullptr ? emulator::sticky_error : event->queue->RunUpTo(event->mark);
 }
 
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/, cudaStream_t stream) {
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/,
+                                   cudaStream_t stream) {
   return stream->Add([=] { memcpy(to, from, bytes); });
 }
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
@@ -184,7 +213,8 @@ cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, int /*attribute*/, int bytes
 }
 
 template <typename Parameters>
-cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, void** pointers, size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, void** pointers,
+                             size_t shared_bytes, cudaStream_t stream) {
   if (blocks.x == 0) return cudaErrorInvalidValue;
   return stream->Add([=, parameters = *static_cast<Parameters*>(pointers[0])] {
     emulator::RunGrid(blocks.x, threads.x, shared_bytes, [&] { kernel(parameters); });

@@ -63,7 +63,8 @@ bool AllIn(std::span<Thread> threads, State state) {
 // Runs a wave until it needs the rest of the block.
 void RunWave(std::span<Thread> wave, unsigned first, bool backwards) {
   for (;;) {
-    for (unsigned i = 0; i < wave.size(); ++i) Resume(first + (backwards ? wave.size() - 1 - i : i));
+    for (unsigned i = 0; i < wave.size(); ++i)
+      Resume(first + (backwards ? wave.size() - 1 - i : i));
     if (!AllIn(wave, State::kAtShuffle)) return;
     for (size_t lane = 0; lane < wave.size(); ++lane) {
       const size_t partner = lane ^ wave[lane].lane_mask;
@@ -87,7 +88,8 @@ void RunBlock(std::span<Thread> block, bool backwards) {
 
 }  // namespace
 
-void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel) {
+void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
+             const std::function<void()>& kernel) {
   static bool backwards = false;
   running_kernel = &kernel;
   shared_memory = std::vector<uint8_t>(shared_bytes);

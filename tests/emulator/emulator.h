@@ -23,7 +23,8 @@ inline int wave_size = 32;
 
 // Threads run in the opposite order in every other block, so a missing barrier shows whichever way
 // the data flows. Aborts if some threads wait at a barrier or shuffle that others never reach.
-void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel);
+void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
+             const std::function<void()>& kernel);
 
 void Barrier();
 uint64_t ShuffleXor(uint64_t value, int lane_mask);

@@ -10,7 +10,6 @@ Backend& DeviceUnderTest() {
   return *backend;
 }
 
-
 const std::string& OnlyKernel() {
   static const std::string none;
   return none;

@@ -30,14 +30,16 @@ TEST(GpuHost, FreedMemoryIsReusedUpToThePoolsLimit) {
 
 TEST(GpuHost, RunningOutOfMemoryDoesNotBreakTheDevice) {
   const auto backend = Must(NewGpuBackend(0));
-  EXPECT_THAT(backend->Allocate(int64_t{1} << 40), Refused(absl::StatusCode::kResourceExhausted, "allocating"));
+  EXPECT_THAT(backend->Allocate(int64_t{1} << 40),
+              Refused(absl::StatusCode::kResourceExhausted, "allocating"));
   EXPECT_FALSE(backend->broken());
 }
 
 TEST(GpuHost, AStickyErrorDoes) {
   const auto backend = Must(NewGpuBackend(0));
   emulator::sticky_error = cudaErrorIllegalAddress;
-  const auto result = HostOperations(*backend).Quantize(Constant({2, 32}, 1), RecipeOf("format=mxfp8"));
+  const auto result =
+      HostOperations(*backend).Quantize(Constant({2, 32}, 1), RecipeOf("format=mxfp8"));
   emulator::sticky_error = cudaSuccess;
   EXPECT_THAT(result, Refused(absl::StatusCode::kInternal, "cuda"));
   EXPECT_TRUE(backend->broken());

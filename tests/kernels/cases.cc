@@ -1,5 +1,7 @@
 #include "tests/kernels/cases.h"
 
+#include "kernels/format/band.h"
+
 namespace blockscale {
 
 Recipe RandomRecipe(Random& random) {
@@ -11,7 +13,8 @@ Recipe RandomRecipe(Random& random) {
         field = AnyOf<T>(random);
       } else if constexpr (std::is_same_v<T, float>) {
         const bool epsilon = std::string(name) == "amax-epsilon";
-        field = (epsilon ? std::array{0.0F, 1e-30F, 0.01F} : std::array{1.0F, 256.0F, 300.0F})[random() % 3];
+        field = (epsilon ? std::array{0.0F, 1e-30F, 0.01F}
+                         : std::array{1.0F, 256.0F, 300.0F})[random() % 3];
       } else if (random() % 2 == 0) {
         field = static_cast<T>(random() | 1);
       } else {
@@ -29,7 +32,8 @@ Recipe RandomRecipe(Random& random) {
 Shape RandomShape(Random& random, Extent largest) {
   const auto size = [&](int64_t limit) {
     const int64_t any = 1 + Below(random, limit);
-    const int64_t choices[] = {any, any, any / 16 * 16, any / 32 * 32, any / 128 * 128, 1 + any % 20};
+    const int64_t choices[] = {any,         any, any / 16 * 16, any / 32 * 32, any / 128 * 128,
+                               1 + any % 20};
     const int64_t choice = choices[random() % 6];
     return choice == 0 && random() % 8 != 0 ? any : choice;
   };
@@ -61,6 +65,22 @@ HostTensor Constant(const Shape& shape, float value, DType dtype) {
   return TensorOf(dtype, shape, std::vector(extent.rows * extent.columns, value));
 }
 
+HostTensor Normal(const Shape& shape, DType dtype, int64_t gap) {
+  Random random(shape.back());
+  return SampleTensor(random, dtype, shape, Values::kNormal, gap);
+}
+
+HostQuantized WithPitch(const HostQuantized& tensor, int64_t pitch) {
+  const auto [rows, row_bytes] =
+      DataBytesOf(tensor.recipe, Direction::kRowwise, ExtentOf(tensor.shape));
+  HostQuantized padded = tensor;
+  padded.data_pitch = pitch;
+  padded.parts[Part::kData].assign(rows * pitch, 0x7F);
+  Scatter({0, pitch, row_bytes, rows}, tensor.parts[Part::kData].data(),
+          padded.parts[Part::kData].data());
+  return padded;
+}
+
 testing::AssertionResult Same(const Bytes& actual, const Bytes& expected) {
   if (actual.size() != expected.size()) {
     return testing::AssertionFailure() << actual.size() << " bytes, not " << expected.size();
@@ -81,8 +101,9 @@ testing::AssertionResult Same(const HostTensor& actual, const HostTensor& expect
 
 testing::AssertionResult Same(const HostQuantized& actual, const HostQuantized& expected) {
   if (actual.recipe != expected.recipe || actual.shape != expected.shape) {
-    return testing::AssertionFailure() << ToString(actual.recipe) << ToString(actual.shape) << ", not "
-                                       << ToString(expected.recipe) << ToString(expected.shape);
+    return testing::AssertionFailure()
+           << ToString(actual.recipe) << ToString(actual.shape) << ", not "
+           << ToString(expected.recipe) << ToString(expected.shape);
   }
   for (const Part part : kParts) {
     testing::AssertionResult same = Same(actual.parts[part], expected.parts[part]);

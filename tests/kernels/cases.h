@@ -25,7 +25,9 @@ inline HostOperations Reference() {
   return HostOperations(*backend);
 }
 
-inline int64_t Below(Random& random, int64_t limit) { return static_cast<int64_t>(random() % limit); }
+inline int64_t Below(Random& random, int64_t limit) {
+  return static_cast<int64_t>(random() % limit);
+}
 
 template <typename Enum>
 Enum AnyOf(Random& random) {
@@ -43,6 +45,12 @@ HostTensor RandomInput(Random& random, const Recipe& recipe, const Shape& shape)
 
 HostTensor TensorOf(DType dtype, const Shape& shape, const std::vector<float>& values);
 HostTensor Constant(const Shape& shape, float value, DType dtype = DType::kBf16);
+
+// The same values for the same last dimension.
+HostTensor Normal(const Shape& shape, DType dtype = DType::kBf16, int64_t gap = 0);
+
+// The same tensor with its rowwise data `pitch` bytes apart, and NaN codes between the rows.
+HostQuantized WithPitch(const HostQuantized& tensor, int64_t pitch);
 
 // These name the first byte that differs.
 testing::AssertionResult Same(const Bytes& actual, const Bytes& expected);

@@ -8,7 +8,6 @@ namespace blockscale {
 
 Backend& DeviceUnderTest();
 
-
 // If not empty, the one kernel to test.
 const std::string& OnlyKernel();
 

@@ -26,8 +26,7 @@ int Run(const std::vector<std::string>& arguments) {
     return 1;
   }
   backend = *std::move(opened);
-  const std::set<std::string> names =
-      KernelNames();
+  const std::set<std::string> names = KernelNames();
   int exit_code = 0;
   only_kernel = arguments.size() > 1 ? arguments[1] : "";
   if (only_kernel == "--list-kernels") {

@@ -7,12 +7,14 @@ namespace {
 
 // Mostly small; now and then past a tile or a segment in one direction.
 Shape AnyShape(Random& random) {
-  const Extent limits[] = {{40, 300}, {40, 300}, {300, 40}, {150, 150}, {270, 270}, {3, 9000}, {20, 1200}};
+  const Extent limits[] = {{40, 300},  {40, 300}, {300, 40}, {150, 150},
+                           {270, 270}, {3, 9000}, {20, 1200}};
   return RandomShape(random, limits[random() % std::size(limits)]);
 }
 
 // Calls `test` with seeded cases until one fails.
-void ForEachCase(int count, const std::function<void(Random&, const Recipe&, const HostTensor&)>& test) {
+void ForEachCase(int count,
+                 const std::function<void(Random&, const Recipe&, const HostTensor&)>& test) {
   for (int seed = 0; seed < count && !testing::Test::HasFailure(); ++seed) {
     Random random(seed);
     const Recipe recipe = RandomRecipe(random);
@@ -50,7 +52,8 @@ TEST(Property, QuantizeWithGivenBlockMaxima) {
     const HostTensor other = SampleTensor(random, input.dtype, input.shape, Values::kVaried);
     HostOperations::Given given;
     for (const Direction direction : kDirections) {
-      given.block_amax[direction] = Must(Reference().Amax(other, recipe, direction, AmaxScope::kBlock));
+      given.block_amax[direction] =
+          Must(Reference().Amax(other, recipe, direction, AmaxScope::kBlock));
     }
     ExpectAsReference<QuantizeArgs>(
         [&](const HostOperations& on) { return on.Quantize(input, recipe, &given); });
@@ -71,9 +74,8 @@ TEST(Property, NonFiniteInputIsRejected) {
 TEST(Property, Dequantize) {
   ForEachCase(1200, [](Random& random, const Recipe& recipe, const HostTensor& input) {
     const auto quantized = Reference().Quantize(input, recipe);
-    const HostQuantized source = quantized.ok() && random() % 3 != 0
-                                     ? *quantized
-                                     : RandomBytes(random, recipe, input.shape);
+    const HostQuantized source =
+        quantized.ok() && random() % 3 != 0 ? *quantized : RandomBytes(random, recipe, input.shape);
     const auto dtype = AnyOf<DType>(random);
     const Direction direction = AnyDirection(random, recipe);
     ExpectAsReference<DequantizeArgs>(
@@ -85,7 +87,9 @@ TEST(Property, Amax) {
   ForEachCase(600, [](Random& random, const Recipe& recipe, const HostTensor& input) {
     const auto scope = static_cast<AmaxScope>(random() % 3);
     const Direction direction = AnyDirection(random, recipe);
-    const auto amax = [&](const HostOperations& on) { return on.Amax(input, recipe, direction, scope); };
+    const auto amax = [&](const HostOperations& on) {
+      return on.Amax(input, recipe, direction, scope);
+    };
     const auto expected = amax(Reference());
     ForEachKernel<AmaxArgs>(amax, [&](const auto& actual) { EXPECT_EQ(actual, expected); });
   });
@@ -96,7 +100,9 @@ TEST(Property, Measure) {
     const auto quantized = Reference().Quantize(input, recipe);
     if (!quantized.ok()) return;
     const Direction direction = AnyDirection(random, recipe);
-    const auto measure = [&](const HostOperations& on) { return on.Measure(input, *quantized, direction); };
+    const auto measure = [&](const HostOperations& on) {
+      return on.Measure(input, *quantized, direction);
+    };
     const ErrorStats expected = Must(measure(Reference()));
     ForEachKernel<MeasureArgs>(measure, [&](const auto& result) {
       const ErrorStats actual = Must(result);
@@ -134,7 +140,8 @@ TEST(Property, GemmOfAnyPairIsWithinItsBound) {
       Recipe recipe = RandomRecipe(random);
       recipe.rowwise = true;
       const Shape shape{Below(random, most_rows), depth};
-      return Must(Reference().Quantize(SampleTensor(random, DType::kBf16, shape, Values::kNormal), recipe));
+      return Must(
+          Reference().Quantize(SampleTensor(random, DType::kBf16, shape, Values::kNormal), recipe));
     };
     const HostQuantized a = operand(seed % 8 == 1 ? 420 : 40);
     const HostQuantized b = operand(seed % 8 == 2 ? 300 : 80);
@@ -151,7 +158,8 @@ TEST(Property, GemmOfAnyPairIsWithinItsBound) {
 
 TEST(SelfTest, DropsNothing) {
   if (!OnlyKernel().empty()) GTEST_SKIP() << "it runs every kernel";
-  for (const SelfTestReport& report : {SelfTest(DeviceUnderTest()), SelfTestGemm(DeviceUnderTest())}) {
+  for (const SelfTestReport& report :
+       {SelfTest(DeviceUnderTest()), SelfTestGemm(DeviceUnderTest())}) {
     EXPECT_EQ(report.status, absl::OkStatus());
     EXPECT_THAT(report.dropped, testing::IsEmpty());
   }

@@ -1,0 +1,133 @@
+// Queueing, deadlines, cancellation and draining, with a kernel that runs until it is let go.
+#include <future>
+#include <thread>
+
+#include "tests/server/test_server.h"
+
+namespace blockscale {
+namespace {
+
+constexpr const char* kRunning = "blockscale_in_flight_requests";
+constexpr const char* kQueued = "blockscale_queued_requests";
+
+class Flow : public testing::Test {
+ protected:
+  Flow() { holding_ = true; }
+  ~Flow() override { holding_ = false; }
+
+  std::unique_ptr<Backend> NewHeldBackend() {
+    std::unique_ptr<Backend> backend = NewReferenceBackend();
+    Kernel<QuantizeArgs>& kernel = backend->kernels<QuantizeArgs>().front();
+    kernel.run = [this, run = kernel.run](Stream& stream, const QuantizeArgs& args) {
+      while (holding_ && !stream.cancelled())
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (throwing_) throw std::bad_alloc();
+      return stream.cancelled() ? absl::CancelledError("") : run(stream, args);
+    };
+    return backend;
+  }
+
+  std::future<absl::Status> Begin(grpc::ClientContext* context = nullptr) {
+    return std::async(std::launch::async, [this, context] {
+      return server_.Call(&Stub::Quantize, request_, context).status();
+    });
+  }
+
+  std::future<absl::Status> BeginAndAwait(const char* gauge,
+                                          grpc::ClientContext* context = nullptr) {
+    std::future<absl::Status> call = Begin(context);
+    server_.AwaitMetric(gauge, 1);
+    return call;
+  }
+
+  void AwaitCounted(const char* code, int count) const {
+    server_.AwaitMetric(absl::StrCat(R"(blockscale_requests_total{code=")", code,
+                                     R"(",format="mxfp8",method="Quantize"})"),
+                        count);
+  }
+
+  std::atomic<bool> holding_ = false;
+  std::atomic<bool> throwing_ = false;
+  v1::QuantizeRequest request_ = QuantizeRequestOf(Constant({1, 32}, 1), RecipeOf("format=mxfp8"));
+  TestServer server_{{.max_message_bytes = 4 << 20,
+                      .workers = 1,
+                      .max_queued_calls = 1,
+                      .call_budget_bytes = 2 << 20},
+                     NewHeldBackend()};
+};
+
+TEST_F(Flow, AFullQueueRefusesAtOnceAndDescribeStillAnswers) {
+  auto running = BeginAndAwait(kRunning);
+  auto queued = BeginAndAwait(kQueued);
+  EXPECT_THAT(Begin().get(), Refused(absl::StatusCode::kResourceExhausted, "queue"));
+  EXPECT_TRUE(server_.Call(&Stub::Describe, v1::DescribeRequest()).ok());
+  holding_ = false;
+  EXPECT_EQ(running.get(), absl::OkStatus());
+  EXPECT_EQ(queued.get(), absl::OkStatus());
+}
+
+TEST_F(Flow, MemoryIsBudgeted) {
+  const auto of_rows = [](int64_t rows) {
+    return QuantizeRequestOf(Constant({rows, 1024}, 1), RecipeOf("format=mxfp8"));
+  };
+  EXPECT_THAT(server_.Call(&Stub::Quantize, of_rows(4096)),
+              Refused(absl::StatusCode::kResourceExhausted, "larger than max"));
+  EXPECT_THAT(server_.Call(&Stub::Quantize, of_rows(1024)),
+              Refused(absl::StatusCode::kOutOfRange, "bands"));
+  request_ = of_rows(512);
+  auto running = BeginAndAwait(kRunning);
+  EXPECT_THAT(Begin().get(), Refused(absl::StatusCode::kResourceExhausted, "budget"));
+  holding_ = false;
+  EXPECT_EQ(running.get(), absl::OkStatus());
+  EXPECT_EQ(Begin().get(), absl::OkStatus());
+}
+
+TEST_F(Flow, CancellingFreesAQueuedCallsPlaceAndStopsARunningOne) {
+  grpc::ClientContext first;
+  grpc::ClientContext second;
+  auto running = BeginAndAwait(kRunning, &first);
+  auto queued = BeginAndAwait(kQueued, &second);
+  second.TryCancel();
+  AwaitCounted("CANCELLED", 1);
+  EXPECT_EQ(server_.Metric(kQueued), 0);
+  EXPECT_EQ(server_.Metric(kRunning), 1);
+  first.TryCancel();
+  AwaitCounted("CANCELLED", 2);
+  EXPECT_EQ(server_.Metric(kRunning), 0);
+}
+
+TEST_F(Flow, ADeadlineStopsTheKernel) {
+  Must(server_.Call(&Stub::Describe, v1::DescribeRequest()));
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + std::chrono::milliseconds(500));
+  EXPECT_TRUE(absl::IsDeadlineExceeded(Begin(&context).get()));
+  AwaitCounted("DEADLINE_EXCEEDED", 1);
+  EXPECT_EQ(server_.Metric(kRunning), 0);
+}
+
+TEST_F(Flow, DrainingFinishesWhatWasAdmittedAndTakesNoMore) {
+  auto running = BeginAndAwait(kRunning);
+  auto queued = BeginAndAwait(kQueued);
+  const std::jthread drain([this] { server_.server().Drain(std::chrono::minutes(1)); });
+  while (server_.Call(&Stub::Describe, v1::DescribeRequest()).ok()) std::this_thread::yield();
+  holding_ = false;
+  EXPECT_EQ(running.get(), absl::OkStatus());
+  EXPECT_EQ(queued.get(), absl::OkStatus());
+}
+
+TEST_F(Flow, DrainingCancelsWhatOutlastsTheGrace) {
+  auto running = BeginAndAwait(kRunning);
+  server_.server().Drain(std::chrono::milliseconds(10));
+  EXPECT_FALSE(running.get().ok());
+}
+
+TEST_F(Flow, AFailedAllocationFailsOnlyItsCall) {
+  holding_ = false;
+  throwing_ = true;
+  EXPECT_THAT(Begin().get(), Refused(absl::StatusCode::kResourceExhausted, "memory"));
+  throwing_ = false;
+  EXPECT_EQ(Begin().get(), absl::OkStatus());
+}
+
+}  // namespace
+}  // namespace blockscale
