@@ -176,6 +176,7 @@ void RegisterAll(const Setup& setup) {
       add("dequantize", options);
     }
     add("both", format + " columnwise=transposed");
+    add("peer", format + " like=torchao");
   }
   add("both", "mxfp8 columnwise=untransposed");
   add("rowwise", "fp8-block scale-type=fp32");

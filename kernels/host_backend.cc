@@ -1,5 +1,6 @@
 #include "kernels/host_backend.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -40,10 +41,14 @@ absl::StatusOr<std::unique_ptr<Stream>> HostBackend::NewStream() {
 }
 
 absl::StatusOr<Buffer> HostBackend::Allocate(int64_t bytes) {
+  // Transposed outputs touch a page for each line, so large buffers ask for huge pages.
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  const bool huge = bytes >= 4 * kHugePage;
   void* memory = nullptr;
-  if (posix_memalign(&memory, 64, std::max<int64_t>(bytes, 1)) != 0) {
+  if (posix_memalign(&memory, huge ? kHugePage : 64, std::max<int64_t>(bytes, 1)) != 0) {
     return absl::ResourceExhaustedError(absl::StrCat("no memory for ", bytes, " bytes"));
   }
+  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
   return Buffer(static_cast<uint8_t*>(memory), std::free);
 }
 

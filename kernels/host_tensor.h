@@ -2,6 +2,7 @@
 // tests and benchmarks compare back ends through these.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "kernels/runner.h"

@@ -142,9 +142,7 @@ def main() -> None:
         )
         for label in RECIPES:
             print(table_row(server, source, scratch, label), flush=True)
-        print(
-            "\nRates are file to file through gRPC, with the server's kernel time alone in brackets."
-        )
+        print("\nRates are file to file through gRPC; in brackets, by kernel time alone.")
         print(
             f"GB/s counts unquantized bytes. GEMM is {BATCH} generated rows by the largest matrix."
         )

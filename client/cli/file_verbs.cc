@@ -86,7 +86,7 @@ absl::StatusOr<Maxima> GivenMaxima(const Flags& flags, const Recipe& recipe) {
   float amax = 0;
   if (!absl::SimpleAtof(*flags.amax, &amax))
     return Invalid("--amax: ", Quoted(*flags.amax), " is not a number");
-  const Maxima maxima{.global = {std::vector{amax}}};
+  Maxima maxima{.global = {std::vector{amax}}};
   BS_RETURN_IF_ERROR(CheckMaxima(maxima, recipe, {1, 1}));
   return maxima;
 }
@@ -156,6 +156,7 @@ absl::Status Quantize(const Flags& flags) {
   BS_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Read(flags.inputs[0]));
   BS_ASSIGN_OR_RETURN(const auto chosen, ChooseToQuantize(flags, file));
   std::vector<Step> steps;
+  steps.reserve(chosen.size());
   for (const auto& [name, input] : chosen) {
     steps.push_back(
         {name, TensorSpec::Quantized(recipe, input.spec.shape), input.spec.dtype,

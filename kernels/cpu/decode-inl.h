@@ -11,12 +11,31 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
 
+inline constexpr int64_t kLongestDecode = 2048;
+inline constexpr int64_t kDecodePrefetchDistance = 2048;
+
+#if BS_CPU_HAS_VECTORS
+// One code in each 16-bit lane.
+template <bool kFp4>
+HWY_INLINE Shorts LoadCodes(const uint8_t* source) {
+  if constexpr (kFp4) {
+    const Words pairs = hn::PromoteTo(kI32, hn::LoadU(kPackNibbles, source));
+    return AsShorts(hn::And(hn::Or(pairs, hn::ShiftLeft<12>(pairs)), SetWords(0x000F000F)));
+  } else {
+    return hn::PromoteTo(kI16, hn::LoadU(kPackBytes, source));
+  }
+}
+
+// For looking up 16-bit entries with TableLookupBytes.
+HWY_INLINE Shorts ByteIndices(Shorts entries) {
+  return hn::Add(hn::Mul(entries, SetShorts(0x0202)), SetShorts(0x0100));
+}
+#endif
+
 // REQUIRES: the plane is not untransposed and has no Hadamard transform.
 template <DType kDType>
 class LineDecoder {
  public:
-  static constexpr int64_t kLongest = 2048;
-
   LineDecoder(const Recipe& recipe, const Plane& plane)
       : recipe_(recipe),
         plane_(plane),
@@ -40,20 +59,15 @@ class LineDecoder {
   }
 
  private:
-  static constexpr int64_t kMostBlocks = kLongest / 16;
+  static constexpr int64_t kMostBlocks = kLongestDecode / 16;
 
   // Returns whether all are finite.
   bool LoadFactors(int64_t line, int64_t first, int64_t count) {
     const ScaleMap& map = plane_.map;
     const int64_t blocks = CeilDiv(count, int64_t{1} << block_shift_);
-    const int64_t size = SizeOf(map.type);
-    const uint8_t* scales = plane_.scales + OffsetOf(map.row, line >> map.line_shift) * size;
     uint8_t bytes[kMostBlocks];
     const auto gather = [&](auto* into) HWY_ATTR {
-      ForEachScaleRun(map.column, first >> block_shift_, blocks,
-                      [&](int64_t i, int64_t offset, int64_t n) HWY_ATTR {
-                        memcpy(into + i, scales + offset * sizeof *into, n * sizeof *into);
-                      });
+      GatherScales(plane_, line, first >> block_shift_, blocks, into);
     };
     if (map.type == ScaleType::kFp32) {
       gather(factors_);
@@ -73,16 +87,6 @@ class LineDecoder {
   }
 
 #if BS_CPU_HAS_VECTORS
-  template <bool kFp4>
-  static HWY_INLINE Shorts LoadCodes(const uint8_t* source) {
-    if constexpr (kFp4) {
-      const Words pairs = hn::PromoteTo(kI32, hn::LoadU(kPackNibbles, source));
-      return AsShorts(hn::And(hn::Or(pairs, hn::ShiftLeft<12>(pairs)), SetWords(0x000F000F)));
-    } else {
-      return hn::PromoteTo(kI16, hn::LoadU(kPackBytes, source));
-    }
-  }
-
   static HWY_INLINE Floats RoundForBf16(Floats values) {
     const Words odd = hn::And(hn::ShiftRight<16>(AsWords(values)), SetWords(1));
     return AsFloats(hn::Add(hn::Add(AsWords(values), SetWords(0x7FFF)), odd));
@@ -133,7 +137,6 @@ class LineDecoder {
   HWY_NOINLINE bool DecodePacks(const uint8_t* line, int64_t line_count,
                                 uint8_t* HWY_RESTRICT line_output) {
     constexpr int64_t kBytes = kFp4 ? kPack / 2 : kPack;
-    constexpr int64_t kPrefetchDistance = 2048;
     const bool by_exponents =
         kDType == DType::kBf16 && kLength > 16 && FindOffsets(CeilDiv(line_count, kLength));
     const Shorts table = AsShorts(hn::LoadDup128(kU16, small_values_));
@@ -141,12 +144,12 @@ class LineDecoder {
     const Shorts rebias = SetShorts((127 - spec_.bias) << 7);
     const Shorts nan_code = SetShorts(spec_.nan_code);
     Shorts largest = hn::Zero(kI16);
-    InWholePacks<kLength, kBytes>(
+    InWholeChunks<kLength, kPack, kFp4 ? 4 : 8>(
         line, line_count,
         [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
           uint8_t* const output = line_output + first * SizeOf(kDType);
           const auto widen = [&](int64_t i, Shorts offsets) BS_INLINE_LAMBDA {
-            Prefetch<kBytes>(source, i * kBytes + kPrefetchDistance);
+            Prefetch<kBytes>(source, i * kBytes + kDecodePrefetchDistance);
             const Shorts codes = LoadCodes<kFp4>(source + i * kBytes);
             const Shorts magnitudes = hn::And(codes, SetShorts(kFp4 ? 0x7 : 0x7F));
             Shorts bits = hn::TableLookupBytes(table, ByteIndices(hn::And(codes, SetShorts(0x7))));
@@ -177,10 +180,6 @@ class LineDecoder {
     return hn::AllFalse(kI16, hn::Gt(largest, SetShorts(spec_.max_code)));
   }
 
-  // For looking up 16-bit entries with TableLookupBytes.
-  static HWY_INLINE Shorts ByteIndices(Shorts entries) {
-    return hn::Add(hn::Mul(entries, SetShorts(0x0202)), SetShorts(0x0100));
-  }
 #endif
 
   const Recipe& recipe_;

@@ -1,4 +1,6 @@
 // The CPU dequantize kernel.
+#include <optional>
+
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/tiles.h"
 
@@ -7,23 +9,25 @@
 #include "hwy/foreach_target.h"  // Compiles the rest of this file once for each target.
 
 #include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/fp4_table-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
 namespace {
 
 template <DType kDType>
-void DequantizeRows(const DequantizeArgs& args, const Tile& tile) {
+void DequantizeRows(const DequantizeArgs& args, const std::optional<Fp4Table>& table,
+                    const Tile& tile) {
   constexpr int64_t kSize = SizeOf(kDType);
   const MatrixView& output = args.output;
   const bool bypass_cache = BypassesCache(output.rows * output.columns * kSize);
   LineDecoder<kDType> decode(args.recipe, args.plane);
-  HWY_ALIGN uint8_t values[decode.kLongest * kSize];
+  HWY_ALIGN uint8_t values[kLongestDecode * kSize];
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-    for (int64_t done = 0; done < tile.columns; done += decode.kLongest) {
+    for (int64_t done = 0; done < tile.columns; done += kLongestDecode) {
       const int64_t first = tile.column + done;
-      const int64_t count = Smaller(decode.kLongest, tile.columns - done);
-      decode(row, first, count, values);
+      const int64_t count = Smaller(kLongestDecode, tile.columns - done);
+      if (!table || !table->Decode(row, first, count, values)) decode(row, first, count, values);
       WriteOut(output.data + (row * output.row_stride + first) * kSize, values, count * kSize,
                bypass_cache);
     }
@@ -44,9 +48,12 @@ void DequantizeColumns(const DequantizeArgs& args, const Tile& tile) {
 absl::Status Dequantize(Stream& stream, const DequantizeArgs& args) {
   const Extent matrix{args.output.rows, args.output.columns};
   const bool rowwise = args.plane.direction == Direction::kRowwise;
+  std::optional<Fp4Table> table;
+  if (Fp4Table::Suits(args)) table.emplace(args);
   const auto dequantize_tile = [&](const Tile& tile, const Tile&) HWY_ATTR {
     if (!rowwise) return DequantizeColumns(args, tile);
-    WithDType(args.output.dtype, [&](auto dtype) HWY_ATTR { DequantizeRows<dtype>(args, tile); });
+    WithDType(args.output.dtype,
+              [&](auto dtype) HWY_ATTR { DequantizeRows<dtype>(args, table, tile); });
   };
   return ForEachTile(stream, matrix, rowwise ? StreamingTile(matrix) : Extent{128, 256},
                      TileOrder::kAcrossFirst, dequantize_tile);

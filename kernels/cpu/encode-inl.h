@@ -1,4 +1,5 @@
-// Packs to codes, rounded to nearest even: Encode of element.h for values that are not NaN.
+// Elements to codes, rounded to nearest even: Encode of element.h for values that are not NaN. The
+// unit is a pair of packs, so that the last steps work on a full vector of bytes.
 #if defined(BLOCKSCALE_CPU_ENCODE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef BLOCKSCALE_CPU_ENCODE_INL_H_
 #undef BLOCKSCALE_CPU_ENCODE_INL_H_
@@ -27,33 +28,77 @@ HWY_INLINE auto WithEncoding(const Recipe& recipe, const Visitor& visit) {
   return visit(std::integral_constant<Encoding, kFp8>{});
 }
 
-template <Encoding kEncoding>
-class PackEncoder {
- public:
-  static constexpr bool kFp4 = kEncoding >= Encoding::kFp4;
+constexpr bool IsFp4(Encoding encoding) { return encoding >= Encoding::kFp4; }
 
-  explicit HWY_INLINE PackEncoder(const ElementSpec& spec)
+inline constexpr int64_t kPair = 2 * kPack;
+inline constexpr hn::ScalableTag<int8_t> kI8;
+using Chars = hn::Vec<decltype(kI8)>;
+
+HWY_INLINE Chars SetChars(int value) { return hn::Set(kI8, static_cast<int8_t>(value)); }
+
+// Two packs saturated to signed bytes, in an order that InElementOrder undoes. Highway 1.0 has no
+// such operation, and composing it of others costs a third of the cast.
+HWY_INLINE Chars ToChars(Shorts first, Shorts second) {
+#if HWY_TARGET == HWY_AVX3
+  return Chars{_mm512_packs_epi16(first.raw, second.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return Chars{_mm256_packs_epi16(first.raw, second.raw)};
+#else
+  const hn::Half<decltype(kI8)> half;
+  return hn::Combine(kI8, hn::DemoteTo(half, second), hn::DemoteTo(half, first));
+#endif
+}
+
+HWY_INLINE Octets InElementOrder(Chars chars) {
+#if HWY_TARGET == HWY_AVX3
+  return Octets{
+      _mm512_maskz_permutexvar_epi64(0xFF, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), chars.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return Octets{_mm256_permute4x64_epi64(chars.raw, 0xD8)};
+#else
+  return hn::BitCast(kU8, chars);
+#endif
+}
+
+// `signs` are negative where the elements are.
+template <Encoding kEncoding>
+HWY_INLINE Octets WithSigns(Chars magnitudes, Chars signs) {
+  if constexpr (kEncoding == Encoding::kFp8UnsignedZero) {
+    signs = hn::IfThenZeroElse(hn::Eq(magnitudes, hn::Zero(kI8)), signs);
+  }
+  if constexpr (IsFp4(kEncoding)) signs = hn::BitCast(kI8, hn::ShiftRight<4>(AsShorts(signs)));
+  return InElementOrder(hn::OrAnd(magnitudes, signs, SetChars(IsFp4(kEncoding) ? 0x8 : 0x80)));
+}
+
+// For any input and factor.
+template <DType kDType, Encoding kEncoding>
+class FloatEncoder {
+ public:
+  explicit HWY_INLINE FloatEncoder(const ElementSpec& spec)
       : max_(hn::Set(kF32, spec.max)),
         smallest_normal_(SetWords((128 - spec.bias) << 23)),
         anchor_(AsFloats(SetWords((150 - spec.mantissa_bits) << 23))),
-        exponent_weight_(hn::Set(kU16, 1 << (9 + spec.mantissa_bits))),
+        exponent_weight_(SetShorts(1 << (9 + spec.mantissa_bits))),
         first_code_(SetShorts((151 - spec.mantissa_bits - spec.bias) << spec.mantissa_bits)) {}
 
-  // One code in each 16-bit lane.
-  HWY_INLINE Shorts Codes(const InputPack& pack, FloatPack factors) const {
-    const FloatPack rounded{Round(pack.magnitudes.even, factors.even),
-                            Round(pack.magnitudes.odd, factors.odd)};
-    const Shorts exponents =
-        AsShorts(hn::MulHigh(hn::BitCast(kU16, HighHalves(rounded)), exponent_weight_));
-    const Shorts codes = hn::Sub(hn::Add(LowHalves(rounded), exponents), first_code_);
-    Shorts signs = hn::And(hn::ShiftRight<15>(pack.signs), SetShorts(kFp4 ? 0x8 : 0x80));
-    if constexpr (kEncoding == Encoding::kFp8UnsignedZero) {
-      signs = hn::IfThenZeroElse(hn::Eq(codes, hn::Zero(kI16)), signs);
-    }
-    return hn::Or(codes, signs);
+  // One code in each byte.
+  HWY_INLINE Octets Codes(const uint8_t* source, FloatPack first_factors,
+                          FloatPack second_factors) const {
+    const InputPack first = LoadPack<kDType>(source);
+    const InputPack second = LoadPack<kDType>(source + kPack * SizeOf(kDType));
+    return WithSigns<kEncoding>(
+        ToChars(Magnitudes(first, first_factors), Magnitudes(second, second_factors)),
+        ToChars(first.signs, second.signs));
   }
 
  private:
+  HWY_INLINE Shorts Magnitudes(const InputPack& pack, FloatPack factors) const {
+    const FloatPack rounded{Round(pack.magnitudes.even, factors.even),
+                            Round(pack.magnitudes.odd, factors.odd)};
+    const Shorts exponents = hn::MulHigh(HighHalves(rounded), exponent_weight_);
+    return hn::Add(hn::Sub(LowHalves(rounded), first_code_), exponents);
+  }
+
   // RoundToCode's sum. Its low half counts steps within the binade, and its high half is the
   // anchor's exponent, so both halves can be finished in 16-bit lanes.
   HWY_INLINE Floats Round(Floats magnitudes, Floats factors) const {
@@ -68,81 +113,96 @@ class PackEncoder {
   Floats max_;
   Words smallest_normal_;
   Floats anchor_;
-  hn::Vec<decltype(kU16)> exponent_weight_;  // Shifts an exponent field down to a code's.
+  Shorts exponent_weight_;  // Shifts an exponent field down to a code's.
   Shorts first_code_;
 };
 
-// Sets the 16-bit offset of each block from its bf16 magnitudes to the element's exponent range,
-// in both halves of an entry. Returns false if a block is so small that bf16's subnormals count.
+// Sets the 16-bit offset that ExponentEncoder adds to each block's bf16 magnitudes, in both halves
+// of an entry. Returns false if a block is so small that bf16's subnormals count.
 inline bool FindExponentOffsets(const ElementSpec& spec, const float* HWY_RESTRICT amax,
                                 const float* HWY_RESTRICT factors, int64_t count,
                                 int32_t* HWY_RESTRICT offsets) {
   const int32_t rebias = (254 - spec.bias) << 7;
   const int32_t limit = -(spec.mantissa_bits + 1) * 128;
+  // FP8 adds half a step. FP4 moves 0.25, its first threshold, to zero.
+  const int32_t rounding = spec.sign_bit == 0x8 ? 128 : 1 << (6 - spec.mantissa_bits);
   int32_t largest = limit;
   for (int64_t i = 0; i < count; ++i) {
     // 2^-127 is the one subnormal factor, and its exponent field is right too.
     const int32_t shift = static_cast<int32_t>((BitsOf(factors[i]) >> 16) & 0x7F80) - rebias;
     const int32_t offset = BitsOf(amax[i]) == 0 ? limit : shift;
     largest = Larger(largest, offset);
-    offsets[i] = static_cast<int32_t>((offset & 0xFFFFU) * 0x10001U);
+    const uint32_t half = (offset + rounding) & 0xFFFFU;
+    offsets[i] = static_cast<int32_t>(half | (half << 16));
   }
   return largest == limit;
 }
 
 // A power-of-two factor only moves a bf16's exponent, so the whole cast fits in 16-bit lanes.
-template <bool kFp4>
+template <Encoding kEncoding>
 class ExponentEncoder {
  public:
   explicit HWY_INLINE ExponentEncoder(const ElementSpec& spec)
       : odd_bit_(SetShorts(1 << (7 - spec.mantissa_bits))),
-        half_step_(SetShorts(1 << (6 - spec.mantissa_bits))),
-        code_weight_(SetShorts(1 << (9 + spec.mantissa_bits))),
-        max_code_(SetShorts(spec.max_code)),
-        rounds_to_zero_(SetShorts(-spec.mantissa_bits * 128)) {}
+        step_weight_(SetShorts(IsFp4(kEncoding) ? 1 << 11 : 1 << (9 + spec.mantissa_bits))),
+        max_code_(SetChars(static_cast<int>(spec.max_code))),
+        subnormal_shift_(SetChars(128 + (spec.mantissa_bits << spec.mantissa_bits))),
+        subnormal_end_(SetChars(128 + ((spec.mantissa_bits + 1) << spec.mantissa_bits))) {}
 
-  // Returns false, for FP8 alone, if a code would be subnormal: few are, so PackEncoder takes them.
-  HWY_INLINE bool Codes(Shorts bits, Shorts offsets, Shorts& codes) const {
-    const Shorts moved = hn::Add(hn::And(bits, SetShorts(0x7FFF)), offsets);
-    const Shorts even = hn::VecFromMask(kI16, hn::Eq(hn::And(moved, odd_bit_), hn::Zero(kI16)));
-    codes =
-        hn::Min(hn::MulHigh(hn::Add(hn::Add(moved, half_step_), even), code_weight_), max_code_);
-    const auto nonzero = hn::Gt(moved, rounds_to_zero_);
-    if constexpr (kFp4) {
-      // Below 1, the codes step at 0.25 and 0.75.
-      const Shorts past_second = hn::VecFromMask(kI16, hn::Gt(moved, SetShorts(63)));
-      codes = hn::Max(codes, hn::Neg(hn::Add(hn::VecFromMask(kI16, nonzero), past_second)));
+  // Returns false, for FP8 alone, if a code would be subnormal: few are, so FloatEncoder takes
+  // them.
+  HWY_INLINE bool Codes(const uint8_t* source, Shorts first_offsets, Shorts second_offsets,
+                        Octets& codes) const {
+    const Shorts first = AsShorts(hn::LoadU(kU8, source));
+    const Shorts second = AsShorts(hn::LoadU(kU8, source + kVectorBytes));
+    const Chars steps = ToChars(Steps(first, first_offsets), Steps(second, second_offsets));
+    Chars magnitudes;
+    if constexpr (IsFp4(kEncoding)) {
+      // Steps are quarters of a binade from 0.25 up, and every threshold lies between two.
+      alignas(16) static constexpr int8_t kCodes[] = {1, 1, 1, 1, 1, 1, 2, 2,
+                                                      2, 3, 3, 4, 4, 5, 5, 6};
+      magnitudes = hn::Sub(
+          hn::TableLookupBytesOr0(hn::LoadDup128(kI8, kCodes), hn::Min(steps, SetChars(15))),
+          hn::VecFromMask(kI8, hn::Gt(steps, SetChars(16))));
     } else {
-      if (!hn::AllFalse(kI16, hn::And(nonzero, hn::Lt(moved, SetShorts(128))))) [[unlikely]]
+      // The shift wraps the subnormal range around to the lowest signed bytes.
+      if (!hn::AllFalse(kI8, hn::Gt(subnormal_end_, hn::Add(steps, subnormal_shift_)))) [[unlikely]]
         return false;
-      codes = hn::Max(codes, hn::Zero(kI16));
+      magnitudes = hn::Min(hn::Max(steps, hn::Zero(kI8)), max_code_);
     }
-    codes = hn::OrAnd(codes, hn::ShiftRight<15>(bits), SetShorts(kFp4 ? 0x8 : 0x80));
+    codes = WithSigns<kEncoding>(magnitudes, ToChars(first, second));
     return true;
   }
 
  private:
+  // Taking 1 from a value whose last kept bit is even sends its ties down.
+  HWY_INLINE Shorts Steps(Shorts bits, Shorts offsets) const {
+    const Shorts even = hn::VecFromMask(kI16, hn::Eq(hn::And(bits, odd_bit_), hn::Zero(kI16)));
+    return hn::MulHigh(hn::Add(hn::Add(hn::And(bits, SetShorts(0x7FFF)), offsets), even),
+                       step_weight_);
+  }
+
   Shorts odd_bit_;
-  Shorts half_step_;
-  Shorts code_weight_;  // Shifts the bits that rounding dropped out.
-  Shorts max_code_;
-  Shorts rounds_to_zero_;
+  Shorts step_weight_;  // Shifts out the bits below a step.
+  Chars max_code_;
+  Chars subnormal_shift_;
+  Chars subnormal_end_;
 };
 
-// Whether ExponentEncoder can stand in for PackEncoder, given power-of-two factors.
+// Whether ExponentEncoder can stand in for FloatEncoder, given power-of-two factors.
 template <DType kDType, Encoding kEncoding>
 inline constexpr bool kHasExponentEncoder =
-    kDType == DType::kBf16 && (kEncoding == Encoding::kFp8 || kEncoding == Encoding::kFp4);
+    kDType == DType::kBf16 && kEncoding != Encoding::kFp4Divided;
 
-// Writes pack `index` of a line.
-template <bool kFp4>
-HWY_INLINE void StorePack(Shorts codes, uint8_t* line, int64_t index) {
-  if constexpr (kFp4) {
-    const Words pairs = hn::Or(AsWords(codes), hn::ShiftRight<12>(AsWords(codes)));
-    hn::StoreU(hn::TruncateTo(kPackNibbles, hn::BitCast(kU32, pairs)), kPackNibbles,
-               line + index * (kPack / 2));
+// Writes pair `index` of a line.
+template <Encoding kEncoding>
+HWY_INLINE void StorePair(Octets codes, uint8_t* line, int64_t index) {
+  if constexpr (IsFp4(kEncoding)) {
+    const Shorts bytes = hn::Or(AsShorts(codes), hn::ShiftRight<4>(AsShorts(codes)));
+    hn::StoreU(hn::TruncateTo(kPackBytes, hn::BitCast(kU16, bytes)), kPackBytes,
+               line + index * kPack);
   } else {
-    hn::StoreU(hn::DemoteTo(kPackBytes, codes), kPackBytes, line + index * kPack);
+    hn::StoreU(codes, kU8, line + index * kPair);
   }
 }
 

@@ -37,7 +37,7 @@ class ColumnQuantizer {
       const Tile strip{tile.row + row, tile.column, Smaller(length, tile.rows - row), tile.columns};
       FindMaxima(strip);
       PoolMaxima(amax_, tile.columns, BlockLines(recipe_.block));
-      const int64_t padded = RoundUp(tile.columns, kPack);
+      const int64_t padded = RoundUp(tile.columns, kPair);
       if (!ScaleBlocks(recipe_.scale_rule, context_, amax_, padded, stored_, factors_))
         return false;
       StoreAcrossLines(plane_, tile.column, strip.row / length, tile.columns, stored_);
@@ -71,21 +71,21 @@ class ColumnQuantizer {
     return input_.data + row * RowBytes() + column * kSize;
   }
 
-  // A row of the strip, readable in whole packs: a ragged or missing one is padded with zeros.
+  // A row of the strip, readable in whole pairs: a ragged or missing one is padded with zeros.
   const uint8_t* PaddedRow(const Tile& strip, int64_t row, int slot) {
     const uint8_t* source = At(strip.row + Smaller(row, strip.rows - 1), strip.column);
-    if (row < strip.rows && strip.columns % kPack == 0) return source;
+    if (row < strip.rows && strip.columns % kPair == 0) return source;
     const int64_t bytes = row < strip.rows ? strip.columns * kSize : 0;
     std::copy_n(source, bytes, padded_rows_[slot]);
-    std::fill_n(padded_rows_[slot] + bytes, RoundUp(strip.columns, kPack) * kSize - bytes, 0);
+    std::fill_n(padded_rows_[slot] + bytes, RoundUp(strip.columns, kPair) * kSize - bytes, 0);
     return padded_rows_[slot];
   }
 
-  // Zero past the last column, up to a whole pack.
+  // Zero past the last column, up to a whole pair.
   void FindMaxima(const Tile& strip) {
     using Bits = MagnitudeBitsOf<kDType>;
     using Lane = std::conditional_t<Bits::kWide, uint32_t, uint16_t>;
-    const int64_t padded = RoundUp(strip.columns, kPack);
+    const int64_t padded = RoundUp(strip.columns, kPair);
     Words maxima[kColumns / Bits::kPerVector];
     std::fill_n(maxima, padded / Bits::kPerVector, hn::Zero(kI32));
     for (int64_t row = 0; row < strip.rows; row += 2) {
@@ -104,17 +104,19 @@ class ColumnQuantizer {
   // `tile_row` is where the strip begins in its tile.
   template <Encoding kEncoding>
   HWY_NOINLINE void Encode(const Tile& strip, int64_t tile_row, const uint8_t* upcoming) {
-    constexpr bool kFp4 = PackEncoder<kEncoding>::kFp4;
-    const PackEncoder<kEncoding> encoder(context_.element);
+    constexpr bool kFp4 = IsFp4(kEncoding);
+    constexpr int64_t kBytes = kPair * kSize;
+    const FloatEncoder<kDType, kEncoding> floats(context_.element);
     const auto by_floats = [&](const uint8_t* row, int64_t i) BS_INLINE_LAMBDA {
-      return encoder.Codes(LoadPack<kDType>(row + i * kPack * kSize), pack_factors_[i]);
+      return floats.Codes(row + i * kBytes, pack_factors_[2 * i], pack_factors_[2 * i + 1]);
     };
     if constexpr (kHasExponentEncoder<kDType, kEncoding>) {
-      const ExponentEncoder<kFp4> exponent_encoder(context_.element);
+      const ExponentEncoder<kEncoding> exponents(context_.element);
       const auto by_exponents = [&](const uint8_t* row, int64_t i) BS_INLINE_LAMBDA {
-        Shorts codes;
-        const bool done = exponent_encoder.Codes(AsShorts(hn::LoadU(kU8, row + i * kVectorBytes)),
-                                                 hn::Load(kI16, short_offsets_ + i * kPack), codes);
+        const int16_t* const offsets = short_offsets_ + i * kPair;
+        Octets codes;
+        const bool done = exponents.Codes(row + i * kBytes, hn::Load(kI16, offsets),
+                                          hn::Load(kI16, offsets + kPack), codes);
         return done ? codes : by_floats(row, i);
       };
       if (has_offsets_) return EncodeRows<kFp4>(strip, tile_row, upcoming, by_exponents);
@@ -126,23 +128,23 @@ class ColumnQuantizer {
   template <bool kFp4, typename CodesOf>
   HWY_INLINE void EncodeRows(const Tile& strip, int64_t tile_row, const uint8_t* upcoming,
                              const CodesOf& codes_of) {
-    constexpr int64_t kBytes = kPack * kSize;
+    constexpr int64_t kBytes = kPair * kSize;
     constexpr int64_t kStep = kFp4 ? 2 : 1;
-    const int64_t packs = CeilDiv(strip.columns, kPack);
+    const int64_t pairs = CeilDiv(strip.columns, kPair);
     const int64_t row_bytes = RowBytes();
-    HWY_ALIGN uint8_t bytes[kColumns + 16];
+    HWY_ALIGN uint8_t bytes[kColumns];
     for (int64_t row = 0; row < strip.rows; row += kStep) {
       const uint8_t* const upper = PaddedRow(strip, row, 0);
       const uint8_t* const lower = kFp4 ? PaddedRow(strip, row + 1, 1) : nullptr;
       const uint8_t* const ahead = Ahead(upcoming, row * row_bytes);
-      for (int64_t i = 0; i < packs; ++i) {
+      for (int64_t i = 0; i < pairs; ++i) {
         Prefetch<kBytes>(ahead, i * kBytes);
-        Shorts codes = codes_of(upper, i);
+        Octets codes = codes_of(upper, i);
         if constexpr (kFp4) {
           Prefetch<kBytes>(ahead, row_bytes + i * kBytes);
-          codes = hn::Or(codes, hn::ShiftLeft<4>(codes_of(lower, i)));
+          codes = hn::Or(codes, hn::BitCast(kU8, hn::ShiftLeft<4>(AsShorts(codes_of(lower, i)))));
         }
-        StorePack<false>(codes, bytes, i);
+        hn::Store(codes, kU8, bytes + i * kPair);
       }
       if (plane_.untransposed) {
         WriteOut(plane_.data + (strip.row + row) * plane_.pitch + strip.column, bytes,

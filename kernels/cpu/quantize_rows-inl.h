@@ -83,43 +83,42 @@ struct SegmentScales {
   bool has_offsets = false;
 };
 
-// Writes whole packs, and prefetches as many bytes of `upcoming` as it reads of `row`.
+// Writes whole pairs, and prefetches as many bytes of `upcoming` as it reads of `row`.
 template <DType kDType, Encoding kEncoding, int kLength>
 HWY_NOINLINE void EncodeSegment(const ElementSpec& spec, const uint8_t* row, int64_t row_count,
                                 const SegmentScales& scales, const uint8_t* upcoming,
                                 uint8_t* row_codes) {
-  constexpr int64_t kBytes = kPack * SizeOf(kDType);
-  constexpr bool kFp4 = PackEncoder<kEncoding>::kFp4;
-  const PackEncoder<kEncoding> encoder(spec);
-  InWholePacks<kLength, kBytes>(
-      row, row_count, [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
-        uint8_t* const codes = row_codes + first / (kFp4 ? 2 : 1);
-        const float* const factors = scales.factors + first / kLength;
-        const auto by_floats = [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
-          return encoder.Codes(LoadPack<kDType>(source + i * kBytes), {factor, factor});
-        };
-        if constexpr (kHasExponentEncoder<kDType, kEncoding> && kLength > 16) {
-          if (scales.has_offsets) {
-            const ExponentEncoder<kFp4> by_exponents(spec);
-            ForEachPack<kLength>(
-                count, scales.offsets + first / kLength,
-                [&](int64_t i, Words offset) BS_INLINE_LAMBDA {
-                  Prefetch<kBytes>(upcoming, i * kBytes);
-                  Shorts pack;
-                  if (!by_exponents.Codes(AsShorts(hn::LoadU(kU8, source + i * kBytes)),
-                                          AsShorts(offset), pack)) {
-                    pack = by_floats(i, hn::Set(kF32, factors[i * kPack / kLength]));
-                  }
-                  StorePack<kFp4>(pack, codes, i);
-                });
-            return;
-          }
-        }
-        ForEachPack<kLength>(count, factors, [&](int64_t i, Floats factor) BS_INLINE_LAMBDA {
-          Prefetch<kBytes>(upcoming, i * kBytes);
-          StorePack<kFp4>(by_floats(i, factor), codes, i);
-        });
-      });
+  constexpr int64_t kBytes = kPair * SizeOf(kDType);
+  const FloatEncoder<kDType, kEncoding> floats(spec);
+  const auto encode = [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
+    uint8_t* const codes = row_codes + first / (IsFp4(kEncoding) ? 2 : 1);
+    const float* const factors = scales.factors + first / kLength;
+    const auto by_floats = [&](int64_t i) BS_INLINE_LAMBDA {
+      const Floats low = EntryOfPack<kLength>(factors, 2 * i);
+      const Floats high = EntryOfPack<kLength>(factors, 2 * i + 1);
+      return floats.Codes(source + i * kBytes, {low, low}, {high, high});
+    };
+    const auto for_each_pair = [&](const auto& codes_of) BS_INLINE_LAMBDA {
+      for (int64_t i = 0; i < CeilDiv(count, kPair); ++i) {
+        Prefetch<kBytes>(upcoming, i * kBytes);
+        StorePair<kEncoding>(codes_of(i), codes, i);
+      }
+    };
+    if constexpr (kHasExponentEncoder<kDType, kEncoding> && kLength > 16) {
+      const ExponentEncoder<kEncoding> exponents(spec);
+      const int32_t* const offsets = scales.offsets + first / kLength;
+      const auto by_exponents = [&](int64_t i) BS_INLINE_LAMBDA {
+        Octets pair;
+        const bool done =
+            exponents.Codes(source + i * kBytes, AsShorts(EntryOfPack<kLength>(offsets, 2 * i)),
+                            AsShorts(EntryOfPack<kLength>(offsets, 2 * i + 1)), pair);
+        return done ? pair : by_floats(i);
+      };
+      if (scales.has_offsets) return for_each_pair(by_exponents);
+    }
+    for_each_pair(by_floats);
+  };
+  InWholeChunks<kLength, kPair, 8 * SizeOf(kDType)>(row, row_count, encode);
 }
 
 template <DType kDType>
@@ -179,7 +178,7 @@ class RowQuantizer {
       const int64_t row = segment.row + i;
       StoreLineScales(plane_, row, segment.column / length_, blocks, s.stored);
       WithEncoding(recipe_, [&](auto encoding) HWY_ATTR {
-        WithBlockLength<PackEncoder<encoding>::kFp4>(length_, [&](auto length) HWY_ATTR {
+        WithBlockLength<IsFp4(encoding)>(length_, [&](auto length) HWY_ATTR {
           EncodeSegment<kDType, decltype(encoding)::value, length>(
               context_.element, At(row, segment.column), segment.columns, s,
               Ahead(upcoming, i * input_.row_stride * SizeOf(kDType)), codes_);

@@ -103,6 +103,18 @@ inline void StoreAcrossLines(const Plane& plane, int64_t first_line, int64_t blo
   }
 }
 
+// Reads the scales of consecutive blocks of one line, as they are stored.
+template <typename Stored>
+HWY_INLINE void GatherScales(const Plane& plane, int64_t line, int64_t first_block, int64_t count,
+                             Stored* HWY_RESTRICT into) {
+  const int64_t base = OffsetOf(plane.map.row, line >> plane.map.line_shift);
+  const uint8_t* const scales = plane.scales + base * sizeof(Stored);
+  ForEachScaleRun(plane.map.column, first_block, count,
+                  [&](int64_t i, int64_t offset, int64_t n) HWY_ATTR {
+                    memcpy(into + i, scales + offset * sizeof(Stored), n * sizeof(Stored));
+                  });
+}
+
 // Gives each group of `group` maxima their largest.
 inline void PoolMaxima(float* amax, int64_t count, int64_t group) {
   for (int64_t first = 0; group > 1 && first < count; first += group) {

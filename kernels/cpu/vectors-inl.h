@@ -188,27 +188,23 @@ HWY_INLINE void WriteOut(uint8_t* to, const uint8_t* from, int64_t bytes, bool b
   if (end != bytes) std::copy_n(from + end, bytes - end, to + end);
 }
 
-// Calls visit(pack, per_block) for each pack of `count` elements, with the 32-bit entry of its
-// block in every lane that the block covers. `entries` has room for one block past the end.
+// The 32-bit entry of pack `index`'s block, in every lane that the block covers.
+template <int kLength, typename Entry>
+HWY_INLINE auto EntryOfPack(const Entry* entries, size_t index) {
+  const hn::Rebind<Entry, decltype(kF32)> lanes;
+  if constexpr (kLength < kPack) {
+    return hn::IfThenElse(hn::FirstN(lanes, kFloatLanes / 2), hn::Set(lanes, entries[2 * index]),
+                          hn::Set(lanes, entries[2 * index + 1]));
+  } else {
+    return hn::Set(lanes, entries[index / (kLength / kPack)]);
+  }
+}
+
+// Calls visit(index, entry) for each pack of `count` elements.
 template <int kLength, typename Entry, typename Visitor>
 HWY_INLINE void ForEachPack(int64_t count, const Entry* entries, const Visitor& visit) {
-  const hn::Rebind<Entry, decltype(kF32)> lanes;
-  const int64_t packs = CeilDiv(count, kPack);
-  if constexpr (kLength < kPack) {
-    for (int64_t pack = 0; pack < packs; ++pack, entries += 2) {
-      visit(pack, hn::IfThenElse(hn::FirstN(lanes, kFloatLanes / 2), hn::Set(lanes, entries[0]),
-                                 hn::Set(lanes, entries[1])));
-    }
-  } else {
-    constexpr int64_t kPacks = kLength / kPack;
-    int64_t pack = 0;
-    for (; pack + kPacks <= packs; pack += kPacks, ++entries) {
-      const auto entry = hn::Set(lanes, *entries);
-      _Pragma("GCC unroll 4")
-      for (int64_t i = 0; i < kPacks; ++i) visit(pack + i, entry);
-    }
-    for (; pack < packs; ++pack) visit(pack, hn::Set(lanes, *entries));
-  }
+  _Pragma("GCC unroll 2")
+  for (int64_t i = 0; i < CeilDiv(count, kPack); ++i) visit(i, EntryOfPack<kLength>(entries, i));
 }
 
 // Calls `visit` with the block length as a compile-time constant.
@@ -218,18 +214,19 @@ HWY_INLINE auto WithBlockLength(int length, const Visitor& visit) {
   return visit(std::integral_constant<int, kFp4 ? 16 : 128>{});
 }
 
-// Calls visit(source, first, count) on the whole packs of an array of `count` elements, and then on
-// a zero-padded copy of its ragged last block, so that `visit` can always read whole packs.
-template <int kLength, int64_t kBytesPerPack, typename Visitor>
-HWY_INLINE void InWholePacks(const uint8_t* source, int64_t count, const Visitor& visit) {
-  constexpr int64_t kUnit = Larger<int64_t>(kLength, kPack);
-  const int64_t whole = count % kPack == 0 ? count : count - count % kUnit;
-  HWY_ALIGN uint8_t tail[kUnit / kPack * kBytesPerPack];
+// Calls visit(source, first, count) on an array of `count` elements of kBits, such that `visit` can
+// read whole chunks of kChunk: if the array is ragged, its end comes in a second call, from a
+// zero-padded copy. `first` begins a block of kLength.
+template <int kLength, int64_t kChunk, int64_t kBits, typename Visitor>
+HWY_INLINE void InWholeChunks(const uint8_t* source, int64_t count, const Visitor& visit) {
+  constexpr int64_t kUnit = Larger<int64_t>(kLength, kChunk);
+  const int64_t whole = count % kChunk == 0 ? count : count - count % kUnit;
+  HWY_ALIGN uint8_t tail[kUnit * kBits / 8];
   for (int64_t first = 0; first < count; first = first == whole ? count : whole) {
-    const uint8_t* part = source + first / kPack * kBytesPerPack;
+    const uint8_t* part = source + first * kBits / 8;
     if (first == whole) {
       std::ranges::fill(tail, 0);
-      std::copy_n(part, CeilDiv((count - whole) * kBytesPerPack, kPack), tail);
+      std::copy_n(part, CeilDiv((count - whole) * kBits, 8), tail);
       part = tail;
     }
     visit(part, first, first == whole ? count - whole : whole);

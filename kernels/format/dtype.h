@@ -44,15 +44,21 @@ BS_INLINE float FromFp16(uint16_t bits) {
   return FloatOf(widened | ((bits & 0x8000U) << 16));
 }
 
-// The code of a non-negative finite value in a float format with subnormals, rounded to nearest
-// even. Adding a power of two whose last place is the format's step makes the FPU do the rounding.
-BS_INLINE uint32_t RoundToCode(float magnitude, int mantissa_bits, int bias) {
+// The power of two whose last place is a float format's step at this magnitude. Adding it makes
+// the FPU round to that format.
+BS_INLINE float RoundingAnchor(float magnitude, int mantissa_bits, int bias) {
   const uint32_t smallest_normal = static_cast<uint32_t>(128 - bias) << 23;
   const uint32_t binade = Larger(BitsOf(magnitude) & kInfinityBits, smallest_normal);
-  const uint32_t dropped_bits = 23 - mantissa_bits;
-  const uint32_t anchor = binade + (dropped_bits << 23);
-  const uint32_t steps = BitsOf(magnitude + FloatOf(anchor)) - anchor;
-  return steps + ((binade - smallest_normal) >> dropped_bits);
+  return FloatOf(binade + (static_cast<uint32_t>(23 - mantissa_bits) << 23));
+}
+
+// The code of a non-negative finite value in a float format with subnormals, rounded to nearest
+// even.
+BS_INLINE uint32_t RoundToCode(float magnitude, int mantissa_bits, int bias) {
+  const float anchor = RoundingAnchor(magnitude, mantissa_bits, bias);
+  const uint32_t steps = BitsOf(magnitude + anchor) - BitsOf(anchor);
+  const uint32_t binades = (BitsOf(anchor) >> 23) - (151 - mantissa_bits - bias);
+  return steps + (binades << mantissa_bits);
 }
 
 BS_INLINE uint16_t ToFp16(float value) {

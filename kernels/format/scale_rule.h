@@ -124,37 +124,50 @@ BS_INLINE BlockScale Fp8BlockScale(const ScaleContext& context, float amax) {
   return {BitsOf(IsFinite(a) ? scale : infinite_scale), IsFinite(a) ? factor : infinite_scale};
 }
 
+struct E4M3Scale {
+  uint32_t byte;
+  float value;
+};
+
+// Encode and Decode at once, for a block scale, which is never negative.
+BS_INLINE E4M3Scale RoundToE4M3(float unrounded) {
+  constexpr ElementSpec kSpec = SpecOf(Element::kE4M3);
+  const float clamped = Smaller(unrounded, kSpec.max);
+  const float anchor = RoundingAnchor(clamped, kSpec.mantissa_bits, kSpec.bias);
+  const uint32_t byte = RoundToCode(clamped, kSpec.mantissa_bits, kSpec.bias);
+  return {IsNan(unrounded) ? kSpec.nan_code : byte, (clamped + anchor) - anchor};
+}
+
 // Transformer Engine's NVFP4 scale, from its value before rounding to E4M3.
 BS_INLINE BlockScale NvTeScale(const ScaleContext& context, float unrounded) {
-  const uint32_t byte = Encode(SpecOf(Element::kE4M3), unrounded);
-  return {byte, Smaller(1 / (Decode(SpecOf(Element::kE4M3), byte) * context.decode), kFloatMax)};
+  const E4M3Scale scale = RoundToE4M3(unrounded);
+  return {scale.byte, Smaller(1 / (scale.value * context.decode), kFloatMax)};
 }
 
 template <ScaleRule kRule>
 BS_INLINE BlockScale NvScale(const ScaleContext& context, float amax) {
-  constexpr ElementSpec kE4M3 = SpecOf(Element::kE4M3);
   constexpr float kSixth = 1.0F / 6;
-  BlockScale scale{};
   if constexpr (kRule == ScaleRule::kNvTe) {
-    scale = NvTeScale(context, amax * (context.encode * kSixth));
+    return NvTeScale(context, amax * (context.encode * kSixth));
   } else if constexpr (kRule == ScaleRule::kNvTorchao) {
-    scale.stored = Encode(kE4M3, Larger((amax * kSixth) / context.global, 0x1p-6F));
-    scale.factor = context.decode / Decode(kE4M3, scale.stored);
+    // Only this peer poisons a block, and NaN carries through the rest.
+    const float sixth = context.poison && !IsFinite(amax) ? FloatOf(kNanBits) : amax * kSixth;
+    const E4M3Scale scale = RoundToE4M3(Larger(sixth / context.global, 0x1p-6F));
+    return {scale.byte, context.decode / scale.value};
   } else if constexpr (kRule == ScaleRule::kNvModelOpt) {
     const float ratio = amax / (6 * context.global);
-    scale.stored = Encode(kE4M3, Larger(ratio == 0 ? 1 : ratio, 0x1p-9F));
-    scale.factor = Decode(kE4M3, scale.stored) * context.global;
+    const E4M3Scale scale = RoundToE4M3(Larger(ratio == 0 ? 1 : ratio, 0x1p-9F));
+    return {scale.byte, scale.value * context.global};
   } else {
     const float sixth = amax * kSixth;
     const float as_bf16 = FromBf16(ToBf16(sixth));
     const float narrowed = context.input_dtype == DType::kBf16 ? as_bf16 : FromFp16(ToFp16(sixth));
-    const float rounded = context.input_dtype == DType::kFp32 ? sixth : narrowed;
-    const uint32_t byte = Encode(kE4M3, context.global * rounded);
-    scale.stored = byte == 0 ? Encode(kE4M3, 0.125F) : byte;
-    scale.factor = Decode(kE4M3, scale.stored) / context.global;
+    const float unrounded =
+        context.global * (context.input_dtype == DType::kFp32 ? sixth : narrowed);
+    // Half of E4M3's smallest value is the most that rounds to zero.
+    const E4M3Scale scale = RoundToE4M3(unrounded <= 0x1p-10F ? 0.125F : unrounded);
+    return {scale.byte, scale.value / context.global};
   }
-  const bool poisoned = context.poison && !IsFinite(amax);
-  return {poisoned ? kE4M3.nan_code : scale.stored, poisoned ? FloatOf(kNanBits) : scale.factor};
 }
 
 // `amax` is the largest AmaxTerm of the block, so never NaN.

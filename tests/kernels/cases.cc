@@ -16,7 +16,7 @@ Recipe RandomRecipe(Random& random) {
         field = (epsilon ? std::array{0.0F, 1e-30F, 0.01F}
                          : std::array{1.0F, 256.0F, 300.0F})[random() % 3];
       } else if (random() % 2 == 0) {
-        field = static_cast<T>(random() | 1);
+        field = static_cast<T>(random());
       } else {
         return;
       }

@@ -93,6 +93,7 @@ TEST_F(Flow, CancellingFreesAQueuedCallsPlaceAndStopsARunningOne) {
   EXPECT_EQ(server_.Metric(kRunning), 1);
   first.TryCancel();
   AwaitCounted("CANCELLED", 2);
+  EXPECT_TRUE(absl::IsCancelled(running.get()) && absl::IsCancelled(queued.get()));
   EXPECT_EQ(server_.Metric(kRunning), 0);
 }
 
