@@ -14,3 +14,15 @@ add_library(blockscale_proto translate.cc ${sources})
 target_include_directories(blockscale_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(blockscale_proto PUBLIC blockscale_format gRPC::grpc++ protobuf::libprotobuf)
 target_compile_definitions(blockscale_proto PUBLIC BLOCKSCALE_VERSION="${PROJECT_VERSION}")
+
+# An object library, because nothing refers to it: linking it registers the descriptor.
+set(health_source ${CMAKE_CURRENT_BINARY_DIR}/grpc/health/v1/health.pb.cc)
+add_custom_command(
+  OUTPUT ${health_source}
+  COMMAND protobuf::protoc -I. --cpp_out=${CMAKE_CURRENT_BINARY_DIR} grpc/health/v1/health.proto
+  DEPENDS grpc/health/v1/health.proto
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  VERBATIM)
+add_library(blockscale_health_descriptor OBJECT ${health_source})
+target_include_directories(blockscale_health_descriptor SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(blockscale_health_descriptor PUBLIC protobuf::libprotobuf)

@@ -7,4 +7,5 @@ target_link_libraries(blockscale_server
   PRIVATE gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog)
 
 add_executable(blockscale-server main.cc)
-target_link_libraries(blockscale-server PRIVATE blockscale_server blockscale_devices CLI11::CLI11)
+target_link_libraries(blockscale-server PRIVATE
+  blockscale_server blockscale_devices blockscale_health_descriptor CLI11::CLI11)

@@ -45,10 +45,9 @@ def test_arithmetic_is_neither_fused_nor_approximate(source):
     assert not re.findall(r"\S+\.(?:ftz|approx|full)\S*", code)
     # Without a rounding mode the assembler may still fuse them.
     assert not re.findall(r"\b(?:add|sub|mul)\.f32", code)
-    # The FP4 cast's own multiply-adds, by 2 and by 0.5, are the only ones.
-    assert all(
-        re.search("0f40000000|0f3F000000", line) for line in re.findall(r"fma\.rn\.f32.*", code)
-    )
+    # Under this flag the only multiply-adds are those written as fmaf, in the FP4 cast.
+    assert "--fmad=false" in COMMANDS[source]["command"]
+    assert "fma.rn.f32" not in code or source.startswith("quantize")
 
 
 @pytest.mark.parametrize(
