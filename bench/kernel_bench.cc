@@ -2,14 +2,10 @@
 // device, and checks the results against the reference. docs/performance.md has the method.
 //
 // Usage: blockscale-bench [--benchmark_* flags] [DEVICE [KERNEL]]
-#include <benchmark/benchmark.h>
 #include <tbb/parallel_for.h>
 
-#include <chrono>
-#include <iostream>
-
 #include "absl/strings/str_format.h"
-#include "kernels/devices.h"
+#include "bench/timing.h"
 #include "kernels/reference/reference_backend.h"
 #include "kernels/samples.h"
 
@@ -20,31 +16,13 @@ namespace {
 constexpr int64_t kSampleRows = 256;
 constexpr int kRounds = 21;
 
-void Check(const absl::Status& status) {
-  if (!status.ok()) throw std::runtime_error(status.ToString());
-}
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
-struct Setup {
-  Backend& backend;
-  std::string kernel;
-
-  bool on_host() const { return backend.info().shares_host_memory; }
-  // Copies of the input and outputs, taken in turn so that none is in a cache when its turn comes.
-  int sets() const { return on_host() ? 4 : 2; }
-};
-
 // One tensor's buffers on the device.
 class Workload {
  public:
   Workload(const Setup& setup, const Recipe& recipe, const HostTensor& sample, int64_t rows)
       : setup_(setup),
         stream_(setup.backend.NewStream().value()),
-        runner_(setup.backend, *stream_, setup.kernel),
+        runner_(setup.backend, *stream_, {setup.kernel}),
         bytes_(rows / kSampleRows * std::ssize(sample.bytes)),
         input_(sample.ViewAt(runner_.Scratch(bytes_).value())),
         output_(sample.ViewAt(runner_.Scratch(bytes_).value())),
@@ -77,10 +55,11 @@ class Workload {
   // Seconds for each call of `operation`. A GPU queues several, which hides the launch.
   double Time(void (Workload::*operation)()) {
     const int calls = setup_.on_host() ? 1 : 10;
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < calls; ++i) (this->*operation)();
-    Check(runner_.Finish());
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+    return SecondsOf([&] {
+             for (int i = 0; i < calls; ++i) (this->*operation)();
+             Check(runner_.Finish());
+           }) /
+           calls;
   }
 
   // Whether the first rows of each direction decode as the reference's do.
@@ -130,8 +109,10 @@ void Measure(benchmark::State& state, const Setup& setup, bool quantizes, const 
   Random random(1);
   const HostTensor sample =
       SampleTensor(random, DType::kBf16, {kSampleRows, extent.columns}, Values::kNormal);
+  // Copies of the input and outputs, taken in turn so that none is in a cache when its turn comes.
   std::deque<Workload> sets;
-  for (int i = 0; i < setup.sets(); ++i) sets.emplace_back(setup, recipe, sample, extent.rows);
+  for (int i = 0; i < (setup.on_host() ? 4 : 2); ++i)
+    sets.emplace_back(setup, recipe, sample, extent.rows);
   const auto traffic = static_cast<double>(TrafficOf(quantizes, recipe, extent));
   const auto plain_bytes = static_cast<double>(sets[0].plain_bytes());
   std::vector<double> times;
@@ -191,16 +172,6 @@ void RegisterAll(const Setup& setup) {
 }  // namespace
 }  // namespace blockscale
 
-int main(int argc, char** argv) try {
-  benchmark::Initialize(&argc, argv);
-  const auto backend = blockscale::OpenDevice(argc > 1 ? argv[1] : "auto");
-  blockscale::Check(backend.status());
-  const blockscale::Setup setup{**backend, argc > 2 ? argv[2] : ""};
-  benchmark::AddCustomContext("device", setup.backend.info().name);
-  blockscale::RegisterAll(setup);
-  benchmark::RunSpecifiedBenchmarks();
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << "\n";
-  return 1;
+int main(int argc, char** argv) {
+  return blockscale::RunBenchmarks(argc, argv, blockscale::RegisterAll);
 }

@@ -6,7 +6,7 @@ add_library(blockscale_files
 target_link_libraries(blockscale_files PUBLIC blockscale_format PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(blockscale
-  cli/child_server.cc cli/describe_verbs.cc cli/file_verbs.cc cli/main.cc cli/progress.cc
-  cli/report.cc cli/session.cc)
+  cli/child_server.cc cli/describe_verbs.cc cli/flags.cc cli/gemm_verb.cc cli/join_verbs.cc
+  cli/main.cc cli/progress.cc cli/quantize_verbs.cc cli/report.cc cli/session.cc cli/steps.cc)
 target_link_libraries(blockscale PRIVATE
   blockscale_client blockscale_files absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -11,8 +11,8 @@ if(NOT BLOCKSCALE_CUDA OR NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTAB
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  # The PTX of sm_80 serves chips that have no code of their own here.
-  set(CMAKE_CUDA_ARCHITECTURES 80 89-real 90a-real)
+  # The PTX of sm_89 serves later chips that have no code of their own here.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 89 90a-real)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
     list(APPEND CMAKE_CUDA_ARCHITECTURES 100a-real 120a-real)
   endif()

@@ -1,5 +1,5 @@
 # What `scripts/gpu-check --bundle` packs: the programs, and every library of theirs but glibc.
-set(programs blockscale blockscale-server blockscale-bench device_test)
+set(programs blockscale blockscale-server blockscale-bench blockscale-gemm-bench device_test)
 set(in_bundle COMPONENT gpu-check EXCLUDE_FROM_ALL)
 
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
@@ -12,5 +12,6 @@ install(TARGETS ${programs} RUNTIME_DEPENDENCY_SET bundled_libraries DESTINATION
 install(RUNTIME_DEPENDENCY_SET bundled_libraries DESTINATION lib ${in_bundle}
   PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv)\\.so")
 install(PROGRAMS scripts/gpu-check DESTINATION scripts ${in_bundle})
+install(FILES bench/peers.py DESTINATION bench ${in_bundle})
 install(FILES tests/conformance.py DESTINATION tests ${in_bundle})
 install(DIRECTORY tests/golden DESTINATION tests ${in_bundle})

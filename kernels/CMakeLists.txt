@@ -1,5 +1,6 @@
 add_library(blockscale_format
-  format/band.cc format/maxima.cc format/option_text.cc format/options.cc format/peers.cc
+  format/band.cc format/gemm_plan.cc
+  format/maxima.cc format/option_text.cc format/options.cc format/peers.cc
   format/scale_layout.cc format/shape.cc format/shard.cc format/status.cc format/storage.cc
   format/tensor.cc)
 target_include_directories(blockscale_format PUBLIC ${PROJECT_SOURCE_DIR})
@@ -8,7 +9,8 @@ target_compile_options(blockscale_format PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-c
 target_link_libraries(blockscale_format PUBLIC absl::status absl::statusor absl::strings)
 
 add_library(blockscale_kernels
-  host_backend.cc host_tensor.cc reference/reference_backend.cc runner.cc samples.cc self_test.cc)
+  gemm_call.cc gemm_oracle.cc host_backend.cc host_tensor.cc pack_cache.cc
+  reference/reference_backend.cc runner.cc samples.cc self_test.cc)
 target_link_libraries(blockscale_kernels PUBLIC blockscale_format)
 
 add_library(blockscale_cpu
@@ -25,16 +27,18 @@ target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)
 
 # The tests build these again for the emulator.
 set(gpu_sources
-  amax.cu dequantize_rows.cu gemm_tiles.cu quantize_rows.cu quantize_tiles.cu runs.cu
-  gpu_backend.cc gpu_stream.cc memory_pool.cc)
-list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/gpu/)
+  gpu/amax.cu gpu/dequantize_rows.cu gpu/gemm_skinny.cu gpu/gemm_tiles.cu gpu/pack.cu
+  gpu/quantize_rows.cu gpu/quantize_tiles.cu gpu/runs.cu
+  gpu/gpu_backend.cc gpu/gpu_stream.cc gpu/memory_pool.cc
+  cuda/cublaslt_gemm.cc cuda/hopper_gemm.cu)
+list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(BLOCKSCALE_GPU_SOURCES ${gpu_sources} PARENT_SCOPE)
 
 if(BLOCKSCALE_WITH_CUDA)
-  add_library(blockscale_cuda ${gpu_sources})
+  add_library(blockscale_cuda ${gpu_sources} cuda/cublaslt.cc)
   target_compile_options(blockscale_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${BLOCKSCALE_NVCC_FLAGS}>")
   # The static runtime finds the driver when first used, so the server starts without one.
-  target_link_libraries(blockscale_cuda PUBLIC blockscale_kernels PRIVATE CUDA::cudart_static)
+  target_link_libraries(blockscale_cuda PUBLIC blockscale_kernels PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_link_libraries(blockscale_devices PRIVATE blockscale_cuda)
   target_compile_definitions(blockscale_devices PRIVATE BLOCKSCALE_WITH_CUDA)
 endif()

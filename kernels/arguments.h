@@ -68,43 +68,41 @@ struct MergeArgs {
   Plane whole;
   int64_t first_line = 0;
   int64_t first_element = 0;
+  uint32_t* conflict = nullptr;  // Set to 1 if any MergeRun returns false.
 };
 
-// Merges the 16 elements from `first` on, and their scale if they begin a block. Calls for
-// different runs write different bytes.
-BS_INLINE void MergeRun(const MergeArgs& args, int64_t line, int64_t first) {
+// Merges the 16 elements from `first` on, and their scale if they begin a block. Returns false if
+// the whole had another code or scale there. Calls for different runs touch different bytes.
+BS_INLINE bool MergeRun(const MergeArgs& args, int64_t line, int64_t first) {
   const Plane& piece = args.piece;
   const Plane& whole = args.whole;
   const int64_t whole_line = args.first_line + line;
-  const int64_t per_byte = CodesPerByte(args.recipe.element);
-  const int64_t origin = args.first_element / per_byte;
-  const int64_t end = CeilDiv(Smaller<int64_t>(first + kRunLength, piece.length), per_byte);
-  for (int64_t i = first / per_byte; i < end; ++i) {
-    if (piece.untransposed) {
-      whole.data[(origin + i) * whole.pitch + whole_line] |= piece.data[i * piece.pitch + line];
-    } else {
-      whole.data[whole_line * whole.pitch + origin + i] |= piece.data[line * piece.pitch + i];
+  const bool fp4 = args.recipe.element == Element::kE2M1;
+  const int64_t origin = fp4 ? args.first_element / 2 : args.first_element;
+  const int64_t end = Smaller<int64_t>(first + kRunLength, piece.length);
+  const auto agree = [](uint32_t a, uint32_t b) { return a == 0 || b == 0 || a == b; };
+  bool agreed = true;
+  for (int64_t i = fp4 ? first / 2 : first; i < (fp4 ? (end + 1) / 2 : end); ++i) {
+    const uint8_t own =
+        piece.data[piece.untransposed ? i * piece.pitch + line : line * piece.pitch + i];
+    uint8_t& merged = whole.data[piece.untransposed ? (origin + i) * whole.pitch + whole_line
+                                                    : whole_line * whole.pitch + origin + i];
+    if (merged != 0) {
+      agreed = agreed && (fp4 ? agree(own & 0xF, merged & 0xF) && agree(own >> 4, merged >> 4)
+                              : agree(own, merged));
     }
+    merged |= own;
   }
-  const int length = BlockLength(args.recipe.block);
-  if (first % length != 0 || !OwnsScaleRow(whole.map, whole_line)) return;
-  const uint32_t stored =
-      LoadScale(piece.map, piece.scales, ScaleIndex(piece.map, line, first / length));
-  const int64_t index = ScaleIndex(whole.map, whole_line, (args.first_element + first) / length);
+  const int shift = BlockShift(args.recipe.block);
+  if (first >> shift << shift != first || !OwnsScaleRow(whole.map, whole_line)) return agreed;
   // Overlapping pieces hold the same scale, except that four-over-six leaves 0 for unowned blocks.
-  if (stored != 0) StoreScale(whole.map, whole.scales, index, stored);
+  const uint32_t stored = StoredScaleAt(args.recipe, piece, line, first);
+  if (stored == 0) return agreed;
+  const int64_t index = ScaleIndex(whole.map, whole_line, (args.first_element + first) >> shift);
+  const uint32_t before = LoadScale(whole.map, whole.scales, index);
+  const bool unset = whole.map.exponent_only ? whole.scales[index] == 0 : before == 0;
+  StoreScale(whole.map, whole.scales, index, stored);
+  return agreed && (unset || before == stored);
 }
-
-struct GemmOperand {
-  Recipe recipe;
-  Plane plane;  // Rowwise.
-};
-
-// output[m, n] = the sum over k of a[m, k] * b[n, k], on the dequantized fp32 values. K > 0.
-struct GemmArgs {
-  GemmOperand a;
-  GemmOperand b;
-  MatrixView output;
-};
 
 }  // namespace blockscale

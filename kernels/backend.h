@@ -12,6 +12,7 @@
 
 #include "kernels/arguments.h"
 #include "kernels/format/status.h"
+#include "kernels/gemm_arguments.h"
 
 namespace blockscale {
 
@@ -40,6 +41,13 @@ class Stream {
   const std::atomic<bool>* cancelled_ = nullptr;
 };
 
+// How a GEMM kernel sums its products, which bounds its error. docs/gemm.md derives the bounds.
+enum class Accumulator : uint8_t {
+  kFp32Panels,    // Rounded fp32, over at most 256 products at a time.
+  kFp32AnyOrder,  // fp32 in an order that is not ours, perhaps truncating.
+  kNarrowPer128,  // At least 14 bits over 128 of K, then fp32.
+};
+
 template <typename Args>
 struct Kernel {
   using Run = std::function<absl::Status(Stream&, const Args&)>;
@@ -51,10 +59,15 @@ struct Kernel {
   bool Takes(const Args& args) const { return !dropped && (!accepts || accepts(args)); }
 
   std::string name;
-  Run run;  // Queues the work on one of its own back end's streams.
+  // Queues the work on one of its own back end's streams. UNIMPLEMENTED
+  // passes the work to the next kernel.
+  Run run;
   // Null takes everything. A plan is made before buffers exist, so it must not depend on the
   // addresses of inputs or outputs.
   Accepts accepts;
+  bool only_if_named = false;  // It could hang a device, and has never run on one.
+  Accumulator accumulator = Accumulator::kFp32Panels;
+  bool scales_natively = false;       // A GEMM whose operands reach the matrix units as they are.
   std::atomic<bool> dropped = false;  // It failed the self-test.
 };
 
@@ -63,12 +76,7 @@ struct DeviceInfo {
   std::string name;
   int64_t memory_bytes = 0;
   bool shares_host_memory = false;  // Kernels take host pointers, so nothing needs staging.
-  std::set<Format> native_formats;  // Those whose scales its matrix units can apply.
 };
-
-inline bool ScalesNatively(const DeviceInfo& device, const Recipe& recipe) {
-  return device.native_formats.contains(recipe.format) && !SpecOf(recipe.element).unsigned_zero;
-}
 
 // Thread-safe once constructed. It outlives its streams and buffers.
 class Backend {
@@ -99,6 +107,14 @@ class Backend {
     visit("amax", kernels<AmaxArgs>());
     visit("measure", kernels<MeasureArgs>());
     visit("merge", kernels<MergeArgs>());
+  }
+
+  std::set<std::string> KernelNames() {
+    std::set<std::string> names;
+    ForEachOperation([&](const char*, const auto& list) {
+      for (const auto& kernel : list) names.insert(kernel.name);
+    });
+    return names;
   }
 
  private:

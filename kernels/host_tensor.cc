@@ -12,9 +12,12 @@ std::span<uint8_t> WritableBytes(T* values, size_t count) {
   return {reinterpret_cast<uint8_t*>(values), count * sizeof(T)};
 }
 
-HostTensor Unwritten(DType dtype, const Shape& shape) {
-  HostTensor tensor = HostTensor::Zeros(dtype, shape);
-  std::ranges::fill(tensor.bytes, kUnwritten);
+HostTensor Unwritten(DType dtype, const Shape& shape, int64_t gap = 0) {
+  HostTensor tensor = HostTensor::Zeros(dtype, shape, gap);
+  const int64_t row_bytes = ExtentOf(shape).columns * SizeOf(dtype);
+  for (int64_t row = 0; row < std::ssize(tensor.bytes); row += tensor.row_stride * SizeOf(dtype)) {
+    std::fill_n(&tensor.bytes[row], row_bytes, kUnwritten);
+  }
   return tensor;
 }
 
@@ -41,6 +44,18 @@ HostQuantized HostQuantized::Filled(const Recipe& recipe, const Shape& shape, ui
   const PerPart<PartStorage> storage = StorageOf(recipe, shape);
   for (const Part part : kParts) tensor.parts[part].assign(storage[part].bytes, byte);
   return tensor;
+}
+
+GemmSpecs HostGemm::Specs() const {
+  const auto plain = [](const HostTensor& tensor) {
+    return TensorSpec::Plain(tensor.dtype, tensor.shape);
+  };
+  GemmSpecs specs{a ? TensorSpec::Quantized(a->recipe, a->shape) : plain(plain_a)};
+  for (const HostQuantized& tensor : b)
+    specs.b.push_back(TensorSpec::Quantized(tensor.recipe, tensor.shape));
+  if (c) specs.c = plain(*c);
+  if (bias) specs.bias = plain(*bias);
+  return specs;
 }
 
 // Stages whole tensors for a runner, keeping the first failure for Run to report.
@@ -88,10 +103,10 @@ class HostOperations::Call {
 
 absl::Status HostOperations::Run(const std::function<absl::Status(Call&)>& work) const {
   BS_ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, backend_.NewStream());
-  Runner runner(backend_, *stream, kernel_name_);
+  Runner runner(backend_, *stream, {kernel_name_, true});
   Call call(runner);
   BS_RETURN_IF_ERROR(work(call));
-  BS_ASSIGN_OR_RETURN(const bool rejected, runner.MetNonFinite());
+  BS_ASSIGN_OR_RETURN(const bool rejected, runner.MetBadInput());
   return rejected ? Invalid("the input holds NaN or Inf") : runner.Finish();
 }
 
@@ -161,11 +176,20 @@ absl::StatusOr<HostQuantized> HostOperations::Relayout(const HostQuantized& inpu
   return output;
 }
 
-absl::StatusOr<HostTensor> HostOperations::Gemm(const HostQuantized& a, const HostQuantized& b,
-                                                DType dtype) const {
-  HostTensor output = Unwritten(dtype, {ExtentOf(a.shape).rows, ExtentOf(b.shape).rows});
+absl::StatusOr<HostTensor> HostOperations::Gemm(const HostGemm& gemm) const {
+  BS_ASSIGN_OR_RETURN(const TensorSpec spec, gemm.Output());
+  HostTensor output = Unwritten(spec.dtype, spec.shape, gemm.output_gap);
   BS_RETURN_IF_ERROR(Run([&](Call& call) {
-    return call.Do(&Runner::Gemm, call.In(a), call.In(b), call.Out(output));
+    GemmCall views{.options = gemm.options, .output = call.Out(output)};
+    if (gemm.a) {
+      views.a = call.In(*gemm.a);
+    } else {
+      views.plain_a = call.In(gemm.plain_a);
+    }
+    for (const HostQuantized& b : gemm.b) views.b.push_back({call.In(b)});
+    if (gemm.c) views.c = call.In(*gemm.c);
+    if (gemm.bias) views.bias = call.In(*gemm.bias);
+    return call.Do(&Runner::Gemm, views);
   }));
   return output;
 }

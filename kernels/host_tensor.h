@@ -43,6 +43,19 @@ struct HostQuantized {
   bool operator==(const HostQuantized&) const = default;
 };
 
+struct HostGemm {
+  std::optional<HostQuantized> a;
+  std::vector<HostQuantized> b;
+  GemmOptions options{.dtype = DType::kFp32};  // Without a_recipe.
+  HostTensor plain_a;                          // If `a` is not set.
+  std::optional<HostTensor> c;
+  std::optional<HostTensor> bias;
+  int64_t output_gap = 0;  // Elements between rows. They stay NaN.
+
+  GemmSpecs Specs() const;
+  absl::StatusOr<TensorSpec> Output() const { return PlanGemm(Specs(), options); }
+};
+
 // Outputs start filled with a pattern, on the device too, so a byte that no kernel wrote shows.
 class HostOperations {
  public:
@@ -67,8 +80,7 @@ class HostOperations {
                                      Direction direction) const;
   // Moves the block scales to another layout.
   absl::StatusOr<HostQuantized> Relayout(const HostQuantized& input, ScaleLayout layout) const;
-  absl::StatusOr<HostTensor> Gemm(const HostQuantized& a, const HostQuantized& b,
-                                  DType dtype) const;
+  absl::StatusOr<HostTensor> Gemm(const HostGemm& gemm) const;
 
  private:
   class Call;

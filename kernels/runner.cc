@@ -25,15 +25,30 @@ QuantizeArgs MakeQuantizeArgs(const MatrixView& input, const QuantizedView& outp
   return args;
 }
 
-Runner::Runner(Backend& backend, Stream& stream, std::string kernel_name)
-    : backend_(backend), stream_(stream), kernel_name_(std::move(kernel_name)) {}
+Runner::Runner(Backend& backend, Stream& stream, KernelChoice choice)
+    : backend_(backend), stream_(stream), choice_(std::move(choice)) {}
 
 // Queued work may still use the buffers.
 Runner::~Runner() { stream_.Synchronize().IgnoreError(); }
 
 absl::StatusOr<uint8_t*> Runner::Scratch(int64_t bytes) {
-  BS_ASSIGN_OR_RETURN(Buffer buffer, backend_.Allocate(bytes));
-  return buffers_.emplace_back(std::move(buffer)).get();
+  BS_ASSIGN_OR_RETURN(const Buffer buffer, backend_.Allocate(bytes));
+  held_.push_back(buffer);
+  return buffer.get();
+}
+
+absl::StatusOr<Pack> Runner::Packed(PackCache* cache, const std::string& key, int64_t bytes,
+                                    const PackCache::Fill& fill) {
+  if (cache != nullptr) {
+    BS_ASSIGN_OR_RETURN(const std::shared_ptr<const Pack> kept,
+                        cache->Get(key, bytes, stream_, fill));
+    held_.push_back(kept);
+    if (kept != nullptr) return *kept;
+  }
+  Pack pack;
+  BS_ASSIGN_OR_RETURN(pack.bytes, Scratch(bytes));
+  BS_RETURN_IF_ERROR(fill(pack));
+  return pack;
 }
 
 absl::StatusOr<uint8_t*> Runner::In(std::span<const uint8_t> host) {
@@ -59,23 +74,28 @@ absl::Status Runner::Finish() {
 
 template <typename Args>
 absl::Status Runner::Launch(const Args& args) {
-  BS_ASSIGN_OR_RETURN(const Kernel<Args>* kernel, ChooseKernel(backend_, args, kernel_name_));
-  if constexpr (!std::is_same_v<Args, MeasureArgs>) kernel_used_ = kernel->name;
-  return kernel->run(stream_, args);
-}
-
-absl::StatusOr<uint32_t*> Runner::NonFiniteFlag() {
-  if (non_finite_ == nullptr) {
-    BS_ASSIGN_OR_RETURN(non_finite_, Scratch(sizeof(uint32_t)));
-    BS_RETURN_IF_ERROR(stream_.Zero(non_finite_, sizeof(uint32_t)));
+  for (const Kernel<Args>* kernel : KernelsFor(backend_, args, choice_)) {
+    absl::Status status = kernel->run(stream_, args);
+    if (absl::IsUnimplemented(status)) continue;
+    if constexpr (!std::is_same_v<Args, MeasureArgs>) kernel_used_ = kernel->name;
+    return status;
   }
-  return reinterpret_cast<uint32_t*>(non_finite_);
+  return absl::UnimplementedError(
+      absl::StrCat("no working ", backend_.info().backend, " kernel takes this request"));
 }
 
-absl::StatusOr<bool> Runner::MetNonFinite() {
+absl::StatusOr<uint32_t*> Runner::BadInputFlag() {
+  if (bad_input_ == nullptr) {
+    BS_ASSIGN_OR_RETURN(bad_input_, Scratch(sizeof(uint32_t)));
+    BS_RETURN_IF_ERROR(stream_.Zero(bad_input_, sizeof(uint32_t)));
+  }
+  return reinterpret_cast<uint32_t*>(bad_input_);
+}
+
+absl::StatusOr<bool> Runner::MetBadInput() {
   uint32_t flag = 0;
-  if (non_finite_ != nullptr) {
-    BS_RETURN_IF_ERROR(stream_.CopyOut(BytesOf(&flag), non_finite_, sizeof flag));
+  if (bad_input_ != nullptr) {
+    BS_RETURN_IF_ERROR(stream_.CopyOut(BytesOf(&flag), bad_input_, sizeof flag));
   }
   return flag != 0;
 }
@@ -85,14 +105,14 @@ absl::Status Runner::RunAmax(AmaxArgs args) {
                                {args.input.rows, args.input.columns});
   args.count = grid.rows * grid.columns;
   const int64_t bytes = args.count * int64_t{sizeof(float)};
-  if (IsEmpty(args.input) && args.as_global_scale) {
-    const std::vector<float> scales(args.count, GlobalScaleOf(args.recipe, args.input.dtype, 0));
-    return stream_.CopyIn(BytesOf(args.maxima), reinterpret_cast<const uint8_t*>(scales.data()),
-                          bytes);
+  // Only a scale that is stored as the maximum itself can be per row, so here there is one.
+  if (IsEmpty(args.input) && args.as_global_scale && !StoresAmax(args.recipe)) {
+    float scale = GlobalScaleOf(args.recipe, args.input.dtype, 0);
+    return stream_.CopyIn(BytesOf(args.maxima), BytesOf(&scale), sizeof scale);
   }
   BS_RETURN_IF_ERROR(stream_.Zero(BytesOf(args.maxima), bytes));
   if (IsEmpty(args.input)) return absl::OkStatus();
-  BS_ASSIGN_OR_RETURN(args.non_finite, NonFiniteFlag());
+  BS_ASSIGN_OR_RETURN(args.non_finite, BadInputFlag());
   return Launch(args);
 }
 
@@ -129,7 +149,7 @@ absl::Status Runner::Quantize(const MatrixView& input, const QuantizedView& outp
     BS_RETURN_IF_ERROR(stream_.Zero(output.parts[part], storage[part].bytes));
   }
   QuantizeArgs args = MakeQuantizeArgs(input, output, options);
-  BS_ASSIGN_OR_RETURN(args.non_finite, NonFiniteFlag());
+  BS_ASSIGN_OR_RETURN(args.non_finite, BadInputFlag());
   return Launch(args);
 }
 
@@ -150,25 +170,20 @@ absl::Status Runner::Merge(const QuantizedView& piece, int64_t first_row,
                            const QuantizedView& whole) {
   const Extent extent = ExtentOf(piece.shape);
   if (extent.rows == 0 || extent.columns == 0) return absl::OkStatus();
+  BS_ASSIGN_OR_RETURN(uint32_t* const conflict, BadInputFlag());
   for (const Direction direction : kDirections) {
     if (!Has(whole.recipe, direction)) continue;
     const Extent origin = Along(direction, {first_row, 0});
-    BS_RETURN_IF_ERROR(Launch(MergeArgs{whole.recipe, PlaneOf(piece, direction),
-                                        PlaneOf(whole, direction), origin.rows, origin.columns}));
+    BS_RETURN_IF_ERROR(
+        Launch(MergeArgs{whole.recipe, PlaneOf(piece, direction), PlaneOf(whole, direction),
+                         origin.rows, origin.columns, conflict}));
   }
   return absl::OkStatus();
 }
 
-absl::Status Runner::Gemm(const QuantizedView& a, const QuantizedView& b,
-                          const MatrixView& output) {
-  if (IsEmpty(output)) return absl::OkStatus();
-  if (ExtentOf(a.shape).columns != 0) {
-    return Launch(GemmArgs{{a.recipe, PlaneOf(a, Direction::kRowwise)},
-                           {b.recipe, PlaneOf(b, Direction::kRowwise)},
-                           output});
-  }
-  // A sum over no terms.
-  return stream_.Zero(output.data, output.rows * output.columns * SizeOf(output.dtype));
+absl::Status Runner::Gemm(const GemmCall& call) {
+  const GemmArgs args{GroupsOf(call), this};
+  return args.groups.empty() ? absl::OkStatus() : Launch(args);
 }
 
 }  // namespace blockscale

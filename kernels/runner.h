@@ -6,6 +6,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/format/storage.h"
+#include "kernels/gemm_call.h"
 
 namespace blockscale {
 
@@ -21,32 +22,34 @@ struct QuantizeOptions {
 QuantizeArgs MakeQuantizeArgs(const MatrixView& input, const QuantizedView& output,
                               const QuantizeOptions& options);
 
-// The preferred kernel that takes `args`. If the operation has a kernel called `name`, only that.
+struct KernelChoice {
+  std::string name;   // A kernel to put first, in each operation that has one of this name.
+  bool only = false;  // Those operations then use no other.
+};
+
+// The kernels that take `args`, in order of preference.
 template <typename Args>
-absl::StatusOr<Kernel<Args>*> ChooseKernel(Backend& backend, const Args& args,
-                                           const std::string& name = "") {
-  Kernel<Args>* chosen = nullptr;
-  for (Kernel<Args>& kernel : backend.kernels<Args>()) {
-    if (kernel.name == name) {
-      chosen = kernel.Takes(args) ? &kernel : nullptr;
-      break;
-    }
-    if (chosen == nullptr && kernel.Takes(args)) chosen = &kernel;
+std::vector<const Kernel<Args>*> KernelsFor(Backend& backend, const Args& args,
+                                            const KernelChoice& choice) {
+  std::vector<const Kernel<Args>*> kernels;
+  for (const Kernel<Args>& kernel : backend.kernels<Args>()) {
+    const bool named = kernel.name == choice.name;
+    if (named && choice.only)
+      return kernel.Takes(args) ? std::vector{&kernel} : decltype(kernels){};
+    if (!kernel.Takes(args) || (kernel.only_if_named && !named)) continue;
+    kernels.insert(named ? kernels.begin() : kernels.end(), &kernel);
   }
-  if (chosen != nullptr) return chosen;
-  return absl::UnimplementedError(
-      absl::StrCat("no working ", backend.info().backend, " kernel takes this request"));
+  return kernels;
 }
 
 // Views given to the operations point into the back end's memory, and their sizes agree.
 // Operations only queue work: results stand after Finish.
-class Runner {
+class Runner : public Workspace {
  public:
-  // `kernel_name` is passed to ChooseKernel.
-  Runner(Backend& backend, Stream& stream, std::string kernel_name = "");
+  Runner(Backend& backend, Stream& stream, KernelChoice choice = {});
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
-  ~Runner();
+  ~Runner() override;
 
   // Where kernels find these host bytes: in place, or in a copy on the device.
   absl::StatusOr<uint8_t*> In(std::span<const uint8_t> host);
@@ -55,8 +58,10 @@ class Runner {
   void CopyOnFinish(std::span<uint8_t> host, uint8_t* device) {
     outputs_.emplace_back(host, device);
   }
-  // Uninitialised memory that lasts as long as the runner.
-  absl::StatusOr<uint8_t*> Scratch(int64_t bytes);
+  // These two last as long as the runner.
+  absl::StatusOr<uint8_t*> Scratch(int64_t bytes) override;
+  absl::StatusOr<Pack> Packed(PackCache* cache, const std::string& key, int64_t bytes,
+                              const PackCache::Fill& fill) override;
   absl::Status Finish();
 
   absl::Status Quantize(const MatrixView& input, const QuantizedView& output,
@@ -70,11 +75,11 @@ class Runner {
                        ErrorStats* stats);
   // Merges codes and block scales into `whole`, which starts zeroed, from `first_row` down.
   absl::Status Merge(const QuantizedView& piece, int64_t first_row, const QuantizedView& whole);
-  // REQUIRES: the rows of `output` are packed.
-  absl::Status Gemm(const QuantizedView& a, const QuantizedView& b, const MatrixView& output);
+  absl::Status Gemm(const GemmCall& call);
 
-  // Waits, then tells whether Quantize or Amax met a value that the recipe rejects.
-  absl::StatusOr<bool> MetNonFinite();
+  // Waits, then tells whether Quantize or Amax met a value that the recipe rejects, or Merge a
+  // conflict.
+  absl::StatusOr<bool> MetBadInput();
 
   Stream& stream() { return stream_; }
   // The last kernel queued other than for Measure, or kNoKernel.
@@ -85,15 +90,15 @@ class Runner {
   absl::Status Launch(const Args& args);
   absl::Status RunAmax(AmaxArgs args);
   absl::Status FindGlobalScales(const MatrixView& input, const QuantizedView& output);
-  absl::StatusOr<uint32_t*> NonFiniteFlag();
+  absl::StatusOr<uint32_t*> BadInputFlag();
 
   Backend& backend_;
   Stream& stream_;
-  std::string kernel_name_;
+  KernelChoice choice_;
   std::string kernel_used_ = kNoKernel;
-  std::vector<Buffer> buffers_;
+  std::vector<std::shared_ptr<const void>> held_;
   std::vector<std::pair<std::span<uint8_t>, uint8_t*>> outputs_;
-  uint8_t* non_finite_ = nullptr;
+  uint8_t* bad_input_ = nullptr;
 };
 
 }  // namespace blockscale

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/gemm_oracle.h"
 #include "kernels/reference/reference_backend.h"
 #include "kernels/samples.h"
 
@@ -31,30 +32,38 @@ constexpr Case kCases[] = {
 
 class Tester {
  public:
-  explicit Tester(Backend& backend) : backend_(backend) {}
+  Tester(Backend& backend, std::string named) : backend_(backend), named_(std::move(named)) {}
 
-  // Runs `operation` with each kernel of Args that takes it, and judges the result by `agrees`.
-  template <typename Args, typename Operation, typename Agrees>
-  void Check(const char* name, const char* recipe, const Operation& operation,
-             const Agrees& agrees) {
-    const auto expected = operation(HostOperations(*reference_));
+  // Runs `operation` with each kernel of Args that takes it. judge(kernel, result) gives a status.
+  template <typename Args, typename Operation, typename Judge>
+  void Check(const char* name, const char* recipe, const Operation& operation, const Judge& judge) {
     bool served = false;
     for (Kernel<Args>& kernel : backend_.kernels<Args>()) {
+      if (kernel.only_if_named && kernel.name != named_) continue;
       const auto actual = operation(HostOperations(backend_, kernel.name));
       if (absl::IsUnimplemented(actual.status())) continue;
-      if (actual.ok() && expected.ok() && agrees(*actual, *expected)) {
-        served = true;
-        continue;
-      }
+      // A lack of memory says nothing about the kernel.
+      if (absl::IsResourceExhausted(actual.status())) return report.status.Update(actual.status());
+      const absl::Status verdict = actual.ok() ? judge(kernel, *actual) : actual.status();
+      served = served || verdict.ok();
+      if (verdict.ok()) continue;
       kernel.dropped = true;
       report.dropped.push_back(
-          absl::StrCat(name, " ", kernel.name, ": ",
-                       actual.ok() ? "disagrees with the reference" : actual.status().message(),
-                       " on ", recipe));
+          absl::StrCat(name, " ", kernel.name, ": ", verdict.message(), " on ", recipe));
     }
     if (served) return;
     report.status.Update(
         absl::InternalError(absl::StrCat("no ", name, " kernel passed the self-test on ", recipe)));
+  }
+
+  template <typename Args, typename Operation, typename Same = std::equal_to<>>
+  void Compare(const char* name, const char* recipe, const Operation& operation,
+               const Same& same = {}) {
+    const auto expected = operation(HostOperations(*reference_)).value();
+    Check<Args>(name, recipe, operation, [&](const auto&, const auto& actual) {
+      return same(actual, expected) ? absl::OkStatus()
+                                    : absl::InternalError("disagrees with the reference");
+    });
   }
 
   HostQuantized Quantized(const HostTensor& input, const char* recipe) const {
@@ -65,8 +74,25 @@ class Tester {
 
  private:
   Backend& backend_;
+  std::string named_;
   std::unique_ptr<Backend> reference_ = NewReferenceBackend();
 };
+
+struct GemmCase {
+  const char* a;  // Null for bf16 as it is.
+  const char* b;
+  int64_t rows;
+  std::vector<int64_t> group_rows;
+};
+
+// Without tiny values, so that a kernel that must rebase its operands exactly takes it.
+HostTensor GemmSample(Random& random, int64_t rows) {
+  HostTensor tensor = SampleTensor(random, DType::kBf16, {rows, 288}, Values::kNormal);
+  for (int64_t i = 0; i < rows * 288; ++i) {
+    if (Magnitude(tensor.At(0, i)) < 0x1p-8F) tensor.Set(0, i, 0);
+  }
+  return tensor;
+}
 
 bool SameStats(const ErrorStats& a, const ErrorStats& b) {
   return a.saturated == b.saturated && a.underflowed == b.underflowed &&
@@ -77,9 +103,8 @@ bool SameStats(const ErrorStats& a, const ErrorStats& b) {
 }  // namespace
 
 SelfTestReport SelfTest(Backend& backend) {
-  Tester tester(backend);
+  Tester tester(backend, "");
   Random random(1);
-  const std::equal_to<> equal;
   for (const Case& test : kCases) {
     const HostTensor input =
         SampleTensor(random, test.dtype, {test.extent.rows, test.extent.columns}, Values::kVaried);
@@ -90,70 +115,54 @@ SelfTestReport SelfTest(Backend& backend) {
       if (!Has(recipe, direction)) continue;
       const AmaxScope scope =
           recipe.format == Format::kNvfp4 ? AmaxScope::kTensor : AmaxScope::kBlock;
-      tester.Check<AmaxArgs>(
-          "amax", test.recipe,
-          [&](const HostOperations& on) { return on.Amax(input, recipe, direction, scope); },
-          equal);
-      tester.Check<DequantizeArgs>(
-          "dequantize", test.recipe,
-          [&](const HostOperations& on) { return on.Dequantize(quantized, test.dtype, direction); },
-          equal);
+      tester.Compare<AmaxArgs>("amax", test.recipe, [&](const HostOperations& on) {
+        return on.Amax(input, recipe, direction, scope);
+      });
+      tester.Compare<DequantizeArgs>("dequantize", test.recipe, [&](const HostOperations& on) {
+        return on.Dequantize(quantized, test.dtype, direction);
+      });
     }
-    tester.Check<QuantizeArgs>(
-        "quantize", test.recipe,
-        [&](const HostOperations& on) { return on.Quantize(input, recipe); }, equal);
-    tester.Check<MeasureArgs>(
+    tester.Compare<QuantizeArgs>("quantize", test.recipe, [&](const HostOperations& on) {
+      return on.Quantize(input, recipe);
+    });
+    tester.Compare<MeasureArgs>(
         "measure", test.recipe,
         [&](const HostOperations& on) { return on.Measure(input, quantized, Direction::kRowwise); },
         SameStats);
-    tester.Check<MergeArgs>(
-        "merge", test.recipe,
-        [&](const HostOperations& on) {
-          return on.Relayout(quantized, LayoutsOf(recipe.format)[1]);
-        },
-        equal);
+    tester.Compare<MergeArgs>("merge", test.recipe, [&](const HostOperations& on) {
+      return on.Relayout(quantized, LayoutsOf(recipe.format)[1]);
+    });
   }
   return tester.report;
 }
 
-SelfTestReport SelfTestGemm(Backend& backend) {
-  Tester tester(backend);
+SelfTestReport SelfTestGemm(Backend& backend, const std::string& named) {
+  // Few rows and many, over each tensor-core mode and tile size.
+  const GemmCase cases[] = {
+      {"format=mxfp8", "format=mxfp4", 3},
+      {nullptr, "format=mxfp8 element=e5m2", 11},
+      {"format=fp8-block scale-type=fp32", "format=fp8-block block=128x128", 16},
+      {"format=fp8-block", "format=fp8-block block=128x128 scale-type=fp32", 130},
+      {"format=fp8-block", "format=fp8-block", 80, {10, 0, 70}},
+      {"format=mxfp8", "format=mxfp8 scale-layout=swizzled", 32},
+      {"format=nvfp4", "format=nvfp4 scale-layout=swizzled", 7},
+      {"format=nvfp4", "format=nvfp4", 32}};
+  Tester tester(backend, named);
   Random random(2);
-  const HostTensor left = SampleTensor(random, DType::kBf16, {19, 304}, Values::kNormal);
-  const HostTensor right = SampleTensor(random, DType::kBf16, {70, 304}, Values::kNormal);
-  const std::pair<const char*, const char*> pairs[] = {
-      {"format=mxfp8", "format=mxfp4"},
-      {"format=fp8-block", "format=fp8-block block=128x128"},
-      {"format=nvfp4", "format=nvfp4 scale-layout=swizzled"}};
-  for (const auto& pair : pairs) {
-    const HostQuantized a = tester.Quantized(left, pair.first);
-    const HostQuantized b = tester.Quantized(right, pair.second);
+  for (const GemmCase& test : cases) {
+    HostGemm gemm{.plain_a = GemmSample(random, test.rows)};
+    if (test.a != nullptr) gemm.a = tester.Quantized(gemm.plain_a, test.a);
+    gemm.options.group_rows = test.group_rows;
+    gemm.b.resize(Larger<size_t>(test.group_rows.size(), 1));
+    for (HostQuantized& b : gemm.b) b = tester.Quantized(GemmSample(random, 48), test.b);
+    const GemmOracle oracle(gemm);
     tester.Check<GemmArgs>(
-        "gemm", pair.second, [&](const HostOperations& on) { return on.Gemm(a, b, DType::kFp32); },
-        [&](const HostTensor& actual, const HostTensor& expected) {
-          return RelativeError(actual, expected) < GemmErrorBound(backend);
+        "gemm", test.b, [&](const HostOperations& on) { return on.Gemm(gemm); },
+        [&](const Kernel<GemmArgs>& kernel, const HostTensor& actual) {
+          return oracle.Check(actual, kernel.accumulator, GemmNormBound(backend));
         });
   }
   return tester.report;
-}
-
-double RelativeError(const HostTensor& actual, const HostTensor& expected) {
-  const auto [rows, columns] = ExtentOf(expected.shape);
-  double error = 0;
-  double norm = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) {
-      const double value = expected.At(row, column);
-      const double difference = actual.At(row, column) - value;
-      error += difference * difference;
-      norm += value * value;
-    }
-  }
-  return error == 0 ? 0 : std::sqrt(error / norm);
-}
-
-double GemmErrorBound(const Backend& backend) {
-  return backend.info().shares_host_memory ? 1e-5 : 1e-3;
 }
 
 }  // namespace blockscale

@@ -14,12 +14,7 @@ struct SelfTestReport {
 
 // Every operation but GEMM, in a few tens of milliseconds.
 SelfTestReport SelfTest(Backend& backend);
-SelfTestReport SelfTestGemm(Backend& backend);
-
-// The norm of (actual - expected) over the norm of expected.
-double RelativeError(const HostTensor& actual, const HostTensor& expected);
-
-// What RelativeError a back end's GEMM stays under, with fp32 output, against fp64 sums.
-double GemmErrorBound(const Backend& backend);
+// Of the kernels that run only if named, it tests `named` alone.
+SelfTestReport SelfTestGemm(Backend& backend, const std::string& named = "");
 
 }  // namespace blockscale

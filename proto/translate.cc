@@ -31,6 +31,11 @@ absl::Status CheckKnownFields(const pb::Message& message) {
     const pb::FieldDescriptor* field = message.GetDescriptor()->field(i);
     if (field->message_type() == nullptr) continue;
     if (field->is_repeated()) {
+      constexpr int kMostMessages = 1 << 16;
+      if (reflection.FieldSize(message, field) > kMostMessages) {
+        return Invalid(field->name(), " has ", reflection.FieldSize(message, field),
+                       " entries; no list may have over ", kMostMessages);
+      }
       for (int j = 0; j < reflection.FieldSize(message, field); ++j) {
         BS_RETURN_IF_ERROR(CheckKnownFields(reflection.GetRepeatedMessage(message, field, j)));
       }
@@ -193,6 +198,35 @@ absl::StatusOr<Shard> ReadShard(const v1::Shard& message) {
   BS_ASSIGN_OR_RETURN(shard.whole_shape, ReadShape(message.whole_shape()));
   BS_ASSIGN_OR_RETURN(shard.model_dtype, ReadEnum<DType>("model_dtype", message.model_dtype()));
   return shard;
+}
+
+absl::StatusOr<GemmOptions> ReadGemmOptions(const v1::GemmRequest& message) {
+  GemmOptions options;
+  if (message.has_a_recipe()) {
+    BS_ASSIGN_OR_RETURN(options.a_recipe, Within("a_recipe", ReadRecipe(message.a_recipe())));
+  }
+  BS_ASSIGN_OR_RETURN(const auto a_direction,
+                      ReadEnum<Direction>("a_direction", message.a_direction()));
+  BS_ASSIGN_OR_RETURN(const auto b_direction,
+                      ReadEnum<Direction>("b_direction", message.b_direction()));
+  BS_ASSIGN_OR_RETURN(const auto dtype, ReadEnum<DType>("dtype", message.dtype()));
+  options.a_direction = a_direction.value_or(options.a_direction);
+  options.b_direction = b_direction.value_or(options.b_direction);
+  options.dtype = dtype.value_or(options.dtype);
+  if (message.has_alpha()) options.alpha = message.alpha();
+  if (message.has_beta()) options.beta = message.beta();
+  options.group_rows.assign(message.group_rows().begin(), message.group_rows().end());
+  return options;
+}
+
+void WriteGemmOptions(const GemmOptions& options, v1::GemmRequest* message) {
+  if (options.a_recipe) WriteRecipe(*options.a_recipe, message->mutable_a_recipe());
+  message->set_a_direction(WriteEnum<v1::Direction>(options.a_direction));
+  message->set_b_direction(WriteEnum<v1::Direction>(options.b_direction));
+  message->set_dtype(WriteEnum<v1::DType>(options.dtype));
+  message->set_alpha(options.alpha);
+  if (options.beta) message->set_beta(*options.beta);
+  message->mutable_group_rows()->Assign(options.group_rows.begin(), options.group_rows.end());
 }
 
 ErrorStats ReadStatistics(const v1::Statistics& message) {

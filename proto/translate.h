@@ -4,6 +4,7 @@
 
 #include "blockscale/v1/blockscale.pb.h"
 #include "kernels/format/error_stats.h"
+#include "kernels/format/gemm_plan.h"
 #include "kernels/format/options.h"
 #include "kernels/format/shard.h"
 
@@ -60,6 +61,12 @@ Maxima ReadMaxima(const v1::Maxima& message);
 void WriteMaxima(const Maxima& maxima, v1::Maxima* message);
 
 absl::StatusOr<Shard> ReadShard(const v1::Shard& message);
+
+absl::StatusOr<GemmOptions> ReadGemmOptions(const v1::GemmRequest& message);
+void WriteGemmOptions(const GemmOptions& options, v1::GemmRequest* message);
+
+// The trailer that marks a refusal as worth retrying, after that many milliseconds.
+inline constexpr const char* kRetryTrailer = "grpc-retry-pushback-ms";
 
 ErrorStats ReadStatistics(const v1::Statistics& message);
 void WriteStatistics(const ErrorStats& stats, v1::Statistics* message);

@@ -33,18 +33,22 @@ absl::Status Admission::Submit(Job& job, int64_t bytes) {
         absl::StrCat("the call needs ", bytes, " bytes, and ", bytes_, " of the budget of ",
                      limits_.call_budget_bytes, " are in use; retry later"));
   }
-  queue_.push_back({&job, bytes});
+  queue_.push_back(&job);
   bytes_ += bytes;
   lock.unlock();
   changed_.notify_one();
   return absl::OkStatus();
 }
 
+void Admission::Release(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  bytes_ -= bytes;
+}
+
 bool Admission::Withdraw(Job& job) {
   const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find(queue_, &job, &Entry::job);
+  const auto found = std::ranges::find(queue_, &job);
   if (found == queue_.end()) return false;
-  bytes_ -= found->bytes;
   queue_.erase(found);
   return true;
 }
@@ -59,16 +63,15 @@ void Admission::Serve(Stream& stream) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
-    const Entry entry = queue_.front();
+    Job* const job = queue_.front();
     queue_.pop_front();
     ++running_;
     lock.unlock();
-    entry.job->Work(stream);
+    job->Work(stream);
     lock.lock();
     --running_;
-    bytes_ -= entry.bytes;
     lock.unlock();
-    entry.job->Done();
+    job->Done();
   }
 }
 

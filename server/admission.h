@@ -15,7 +15,7 @@ class Job {
  public:
   virtual ~Job() = default;
   virtual void Work(Stream& stream) = 0;
-  // After Work, once the job's bytes are back in the budget. The queue does not touch it again.
+  // After Work. The queue does not touch the job again.
   virtual void Done() = 0;
 };
 
@@ -25,8 +25,10 @@ class Admission {
   // Finishes the jobs that it has taken.
   ~Admission();
 
-  // Queues a job that needs `bytes` of memory, or refuses it at once.
+  // Queues a job that needs `bytes` of memory, or refuses it at once. The bytes of an accepted job
+  // stay in the budget until Release.
   absl::Status Submit(Job& job, int64_t bytes);
+  void Release(int64_t bytes);
   // Returns whether the job was still queued. If so, it will not run.
   bool Withdraw(Job& job);
 
@@ -38,17 +40,12 @@ class Admission {
   Counts counts() const;
 
  private:
-  struct Entry {
-    Job* job;
-    int64_t bytes;
-  };
-
   void Serve(Stream& stream);
 
   const Limits limits_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::list<Entry> queue_;
+  std::list<Job*> queue_;
   int64_t running_ = 0;
   int64_t bytes_ = 0;
   bool stopping_ = false;

@@ -41,9 +41,12 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     absl::Status status = Guarded([this] { return Plan(); });
     if (status.ok() && operation_->needs_worker) {
       stage_start_ = Clock::now();
-      status = admission_.Submit(
-          *this, record_.request_bytes + operation_->reply_bytes + operation_->scratch_bytes);
+      // gRPC makes a serialised copy of the reply.
+      charge_ = record_.request_bytes + 2 * operation_->reply_bytes + operation_->scratch_bytes;
+      status = admission_.Submit(*this, charge_);
       if (status.ok()) return;  // A worker owns the call now.
+      charge_ = 0;
+      if (absl::IsResourceExhausted(status)) context_.AddTrailingMetadata(kRetryTrailer, "10");
     }
     record_.status = status;
     Done();
@@ -76,7 +79,11 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     Done();
   }
 
-  void OnDone() override { delete this; }
+  // Only now has a slow reader taken its reply.
+  void OnDone() override {
+    admission_.Release(charge_);
+    delete this;
+  }
 
  private:
   absl::Status Plan() {
@@ -84,14 +91,14 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     BS_RETURN_IF_ERROR(operation_->Plan());
     const int64_t limit = environment_.limits.max_message_bytes;
     if (operation_->reply_bytes <= limit) return absl::OkStatus();
-    return absl::OutOfRangeError(
-        absl::StrCat("the reply would have ", operation_->reply_bytes, " bytes, and the limit is ",
-                     limit, "; cut the call into bands or keep its result resident"));
+    return absl::OutOfRangeError(absl::StrCat("the reply would have ", operation_->reply_bytes,
+                                              " bytes, and the limit is ", limit,
+                                              "; cut the call into bands"));
   }
 
   absl::Status RunStages(Stream& stream) {
     BS_RETURN_IF_ERROR(EndStage(Stage::kQueue));
-    Runner runner(environment_.backend, stream);
+    Runner runner(environment_.backend, stream, environment_.kernel);
     BS_RETURN_IF_ERROR(operation_->StageIn(runner));
     BS_RETURN_IF_ERROR(stream.Synchronize());
     BS_RETURN_IF_ERROR(EndStage(Stage::kCopyIn));
@@ -143,6 +150,7 @@ class Call : public grpc::ServerUnaryReactor, public Job {
   CallRecord record_;
   const Clock::time_point start_ = Clock::now();
   Clock::time_point stage_start_;
+  int64_t charge_ = 0;
   std::atomic<bool> cancelled_ = false;
 };
 

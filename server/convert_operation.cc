@@ -48,6 +48,11 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
     }
     for (size_t i = 0; i < pieces_.size(); ++i) {
       BS_RETURN_IF_ERROR(runner.Merge(pieces_[i].quantized(), plan_.first_rows[i], whole));
+      BS_ASSIGN_OR_RETURN(const bool conflict, runner.MetBadInput());
+      if (!conflict) continue;
+      return Invalid("piece ", i,
+                     " overlaps an earlier one with other codes or scales; shards must be "
+                     "quantized with the same, reduced maxima");
     }
     return absl::OkStatus();
   }

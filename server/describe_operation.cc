@@ -27,7 +27,8 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
       v1::ServerInfo::Kernels& list = *info.add_kernels();
       list.set_operation(operation);
       for (const auto& kernel : kernels) {
-        if (!kernel.dropped) list.add_names(kernel.name);
+        if (!kernel.dropped && (!kernel.only_if_named || kernel.name == environment_.kernel.name))
+          list.add_names(kernel.name);
       }
     });
     const Limits& limits = environment_.limits;
@@ -40,6 +41,13 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
     info.set_resident_budget_bytes(limits.resident_budget_bytes);
     info.set_resident_bytes(environment_.store.used_bytes());
     info.set_resident_ttl_seconds(limits.resident_ttl.count());
+  }
+
+  bool ScalesNatively(const Recipe& recipe) const {
+    const GemmOperand large{.recipe = recipe, .lines = 4096, .depth = 4096};
+    const auto kernels =
+        KernelsFor(environment_.backend, GemmArgs{{{large, large}}}, environment_.kernel);
+    return !kernels.empty() && kernels.front()->scales_natively;
   }
 
   // With the functions that Quantize itself uses, and no buffers.
@@ -56,9 +64,10 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
 
     const QuantizeArgs args =
         MakeQuantizeArgs(MatrixAt(input, nullptr), QuantizedAt(output, {}), {});
-    BS_ASSIGN_OR_RETURN(const auto* kernel, ChooseKernel(environment_.backend, args));
-    plan.set_kernel(input.spec.TotalBytes() == 0 ? kNoKernel : kernel->name);
-    plan.set_native_scaling(ScalesNatively(environment_.backend.info(), recipe));
+    const auto kernels = KernelsFor(environment_.backend, args, environment_.kernel);
+    plan.set_kernel(input.spec.TotalBytes() == 0 || kernels.empty() ? kNoKernel
+                                                                    : kernels.front()->name);
+    plan.set_native_scaling(ScalesNatively(recipe));
     plan.set_band_rows(BandAlignment(recipe).rows);
     plan.set_band_columns(BandAlignment(recipe).columns);
     for (const PeerVerdict& verdict : AskPeers(recipe, input.spec.extent())) {

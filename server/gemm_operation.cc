@@ -1,6 +1,6 @@
 #include "kernels/self_test.h"
 #include "server/log.h"
-#include "server/operands.h"
+#include "server/source.h"
 
 namespace blockscale::server {
 namespace {
@@ -10,40 +10,124 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
   using OperationOn::OperationOn;
 
   absl::Status Plan() override {
-    BS_ASSIGN_OR_RETURN(a_, Within("a", Operand::Read(environment_.store, request_.a())));
-    BS_ASSIGN_OR_RETURN(b_, Within("b", Operand::Read(environment_.store, request_.b())));
-    Concerns(b_.spec());
-    subject = absl::StrCat(ToString(a_.spec()), " x ", subject);
-    BS_ASSIGN_OR_RETURN(const Shape shape, GemmShapeOf(a_.spec(), b_.spec()));
-    BS_RETURN_IF_ERROR(Within("a", a_.CheckSizes(Direction::kRowwise)));
-    BS_RETURN_IF_ERROR(Within("b", b_.CheckSizes(Direction::kRowwise)));
-    BS_ASSIGN_OR_RETURN(const auto dtype, ReadEnum<DType>("dtype", request_.dtype()));
-    BS_RETURN_IF_ERROR(result_.Plan(environment_.store,
-                                    TensorSpec::Plain(dtype.value_or(DType::kBf16), shape),
-                                    request_, response_.mutable_output()));
+    BS_ASSIGN_OR_RETURN(options_, ReadGemmOptions(request_));
+    BS_RETURN_IF_ERROR(ReadOperands());
+    GemmSpecs specs{request_.has_plain_a() ? plain_a_.spec() : a_.spec()};
+    for (const Operand& b : b_) specs.b.push_back(b.spec());
+    if (request_.has_c()) specs.c = c_.spec();
+    if (request_.has_bias()) specs.bias = bias_.spec();
+    Concerns(specs.b.front());
+    subject = absl::StrCat(ToString(specs.a), " x ", subject);
+    BS_ASSIGN_OR_RETURN(const TensorSpec output, PlanGemm(specs, options_));
+    BS_RETURN_IF_ERROR(CheckSizes());
+    BS_RETURN_IF_ERROR(
+        result_.Plan(environment_.store, output, request_, response_.mutable_output()));
+    BS_RETURN_IF_ERROR(
+        Within("output_row_stride", result_.SetRowStride(request_.output_row_stride())));
     reply_bytes = result_.reply_bytes();
+    if (options_.a_recipe) scratch_bytes = QuantizedA().TotalBytes();
     return absl::OkStatus();
   }
 
   absl::Status StageIn(Runner& runner) override {
-    std::call_once(environment_.gemm_tested, [this] {
-      environment_.gemm_test_result = LogDropped(SelfTestGemm(environment_.backend));
-    });
-    BS_RETURN_IF_ERROR(environment_.gemm_test_result);
-    BS_RETURN_IF_ERROR(a_.Stage(runner, Direction::kRowwise));
-    BS_RETURN_IF_ERROR(b_.Stage(runner, Direction::kRowwise));
+    BS_RETURN_IF_ERROR(TestKernelsOnce());
+    BS_RETURN_IF_ERROR(request_.has_plain_a() ? plain_a_.Stage(runner)
+                                              : a_.Stage(runner, options_.a_direction));
+    for (Operand& b : b_) BS_RETURN_IF_ERROR(b.Stage(runner, options_.b_direction));
+    BS_RETURN_IF_ERROR(c_.Stage(runner));
+    BS_RETURN_IF_ERROR(bias_.Stage(runner));
     return result_.Stage(runner);
   }
 
   absl::Status Run(Runner& runner) override {
-    return runner.Gemm(a_.quantized(), b_.quantized(), result_.matrix());
+    GemmCall call{.options = options_,
+                  .plain_a = plain_a_.matrix(),
+                  .a_packs = a_.packs(),
+                  .c = c_.matrix(),
+                  .bias = bias_.matrix(),
+                  .output = result_.matrix()};
+    if (options_.a_recipe) {
+      BS_ASSIGN_OR_RETURN(call.a, QuantizeA(runner));
+    } else if (!request_.has_plain_a()) {
+      call.a = a_.quantized();
+    }
+    for (const Operand& b : b_) call.b.push_back({b.quantized(), b.packs()});
+    return runner.Gemm(call);
   }
 
   absl::Status Commit() override { return result_.Commit(); }
 
  private:
+  std::string NameOfB(size_t index) const {
+    return request_.has_b() ? "b" : absl::StrCat("expert ", index);
+  }
+
+  absl::Status ReadOperands() {
+    Store& store = environment_.store;
+    if (request_.left_case() == v1::GemmRequest::LEFT_NOT_SET)
+      return Invalid("one of a and plain_a must be set");
+    if (request_.has_b() == !request_.experts().empty())
+      return Invalid("exactly one of b and experts must be set");
+    if (request_.has_plain_a()) {
+      BS_RETURN_IF_ERROR(plain_a_.PlanWhole(store, request_.plain_a(), "plain_a"));
+    } else {
+      BS_ASSIGN_OR_RETURN(a_, Within("a", Operand::Read(store, request_.a())));
+    }
+    b_.resize(request_.has_b() ? 1 : request_.experts_size());
+    for (int i = 0; i < std::ssize(b_); ++i) {
+      BS_ASSIGN_OR_RETURN(
+          b_[i], Within(NameOfB(i), Operand::Read(store, request_.has_b() ? request_.b()
+                                                                          : request_.experts(i))));
+    }
+    if (request_.has_c()) {
+      BS_ASSIGN_OR_RETURN(c_, Within("c", Operand::Read(store, request_.c())));
+    }
+    if (request_.has_bias()) {
+      BS_ASSIGN_OR_RETURN(bias_, Within("bias", Operand::Read(store, request_.bias())));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckSizes() const {
+    if (request_.has_a()) BS_RETURN_IF_ERROR(Within("a", a_.CheckSizes(options_.a_direction)));
+    for (size_t i = 0; i < b_.size(); ++i)
+      BS_RETURN_IF_ERROR(Within(NameOfB(i), b_[i].CheckSizes(options_.b_direction)));
+    if (request_.has_c()) BS_RETURN_IF_ERROR(Within("c", c_.CheckSizes()));
+    return request_.has_bias() ? Within("bias", bias_.CheckSizes()) : absl::OkStatus();
+  }
+
+  // A test that lacked memory is tried again by the next call.
+  absl::Status TestKernelsOnce() {
+    const std::scoped_lock lock(environment_.gemm_test_mutex);
+    std::optional<absl::Status>& result = environment_.gemm_test_result;
+    if (!result || absl::IsResourceExhausted(*result))
+      result = LogDropped(SelfTestGemm(environment_.backend, environment_.kernel.name));
+    return *result;
+  }
+
+  TensorSpec QuantizedA() const {
+    return TensorSpec::Quantized(OnlyDirection(options_.a_recipe.value(), options_.a_direction),
+                                 plain_a_.spec().shape);
+  }
+
+  absl::StatusOr<QuantizedView> QuantizeA(Runner& runner) const {
+    const TensorSpec spec = QuantizedA();
+    const PerPart<int64_t> bytes = spec.PartBytes();
+    QuantizedView quantized = QuantizedAt({spec}, {});
+    for (const Part part : kParts) {
+      BS_ASSIGN_OR_RETURN(quantized.parts[part], runner.Scratch(bytes[part]));
+    }
+    BS_RETURN_IF_ERROR(runner.Quantize(plain_a_.matrix(), quantized));
+    BS_RETURN_IF_ERROR(plain_a_.CheckFinite(runner));
+    return quantized;
+  }
+
+  GemmOptions options_;
   Operand a_;
-  Operand b_;
+  Source plain_a_;
+  std::vector<Operand> b_;
+  Operand c_;
+  Operand bias_;
   Result<v1::Tensor> result_;
 };
 

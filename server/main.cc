@@ -34,6 +34,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_flag("--insecure", flags.server.insecure,
                "Allow addresses other than loopback, with no TLS or authentication");
   app.add_option("--device", flags.device, "auto, cpu, cuda or hip");
+  app.add_option("--kernel", flags.server.kernel, "A kernel to prefer, or to turn on");
   app.add_option("--log-level", flags.log_level, "info (logs every call), warning or error");
   app.add_option("--workers", limits.workers, "Calls that run at once")->check(CLI::Range(1, 1024));
   app.add_option("--max-queued-calls", limits.max_queued_calls, "Calls that may wait for a worker")

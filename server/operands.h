@@ -11,14 +11,12 @@ class Operand {
   template <typename Message>
   static absl::StatusOr<Operand> Read(Store& store, const Message& message);
 
-  Operand() = default;
-  explicit Operand(TensorRef tensor) : tensor_(std::move(tensor)) {}
-
   absl::Status CheckSizes(std::optional<Direction> only = {}) const;
 
   const TensorSpec& spec() const { return tensor_.spec; }
   // Its parts are empty if it is resident.
   const TensorRef& tensor() const { return tensor_; }
+  PackCache* packs() const { return is_resident() ? resident_->packs.get() : nullptr; }
   bool is_resident() const { return resident_ != nullptr; }
 
   absl::Status Stage(Runner& runner, std::optional<Direction> only = {});
@@ -55,7 +53,15 @@ class Result {
   }
 
   const TensorSpec& spec() const { return tensor_.spec; }
-  int64_t reply_bytes() const { return into_ ? 0 : spec().TotalBytes(); }
+  int64_t reply_bytes() const { return into_ ? 0 : spec().TotalBytes() + GapBytes(); }
+
+  // For an unquantized result, after Plan. 0 leaves its rows packed.
+  absl::Status SetRowStride(int64_t stride) {
+    if (stride == 0) return absl::OkStatus();
+    if (into_) return Invalid("a resident tensor has packed rows");
+    tensor_.row_stride = stride;
+    return CheckRowStride(tensor_);
+  }
 
   absl::Status Stage(Runner& runner) {
     if (into_) {
@@ -63,12 +69,15 @@ class Result {
       for (const Part part : kParts) staged_[part] = fresh_->parts[part].get();
       return absl::OkStatus();
     }
-    const PerPart<int64_t> bytes = spec().PartBytes();
+    PerPart<int64_t> bytes = spec().PartBytes();
+    bytes[Part::kData] += GapBytes();
     for (const Part part : kParts) {
       if (bytes[part] == 0) continue;
       BS_ASSIGN_OR_RETURN(staged_[part], runner.Out(AllocatePart(part, bytes[part], message_)));
     }
-    return absl::OkStatus();
+    // On a GPU the gaps would hold whatever had the memory before.
+    return GapBytes() == 0 ? absl::OkStatus()
+                           : runner.stream().Zero(staged_[Part::kData], bytes[Part::kData]);
   }
 
   // After Stage.
@@ -77,6 +86,7 @@ class Result {
 
   absl::Status Commit() {
     WriteSpec(spec(), message_);
+    if constexpr (std::is_same_v<Message, v1::Tensor>) message_->set_row_stride(tensor_.row_stride);
     if (!into_) return absl::OkStatus();
     if (into_->empty()) {
       message_->set_handle(store_->Add(std::move(fresh_)));
@@ -87,6 +97,8 @@ class Result {
   }
 
  private:
+  int64_t GapBytes() const { return spec().extent().rows * (tensor_.Pitch() - spec().RowBytes()); }
+
   Store* store_ = nullptr;
   Message* message_ = nullptr;
   TensorRef tensor_;

@@ -14,8 +14,9 @@ struct Environment {
   Backend& backend;
   Store& store;
   const Limits limits;
-  std::once_flag gemm_tested;
-  absl::Status gemm_test_result;
+  const KernelChoice kernel;
+  std::mutex gemm_test_mutex;
+  std::optional<absl::Status> gemm_test_result;
 };
 
 class Operation {

@@ -43,9 +43,10 @@ class Service : public v1::Blockscale::CallbackService {
 
 class GrpcServer : public Server {
  public:
-  GrpcServer(Backend& backend, std::vector<std::unique_ptr<Stream>> streams, const Limits& limits)
+  GrpcServer(Backend& backend, std::vector<std::unique_ptr<Stream>> streams, const Limits& limits,
+             const std::string& kernel)
       : store_(backend, limits),
-        environment_{backend, store_, limits},
+        environment_{backend, store_, limits, {kernel}},
         admission_(std::move(streams), limits),
         metrics_(backend.info(), [this] { return ReadLoad(); }),
         service_(environment_, admission_, metrics_) {}
@@ -120,12 +121,18 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend,
                                                       const ServerOptions& options) {
   BS_ASSIGN_OR_RETURN(const Address address,
                       Within("--listen", Address::Parse(options.listen, options.insecure)));
+  if (const std::set<std::string> names = backend.KernelNames();
+      !options.kernel.empty() && !names.contains(options.kernel)) {
+    return Invalid("--kernel ", Quoted(options.kernel),
+                   " is not one of this device's: ", absl::StrJoin(names, ", "));
+  }
   BS_RETURN_IF_ERROR(LogDropped(SelfTest(backend)));
   std::vector<std::unique_ptr<Stream>> streams(options.limits.workers);
   for (std::unique_ptr<Stream>& stream : streams) {
     BS_ASSIGN_OR_RETURN(stream, backend.NewStream());
   }
-  auto server = std::make_unique<GrpcServer>(backend, std::move(streams), options.limits);
+  auto server =
+      std::make_unique<GrpcServer>(backend, std::move(streams), options.limits, options.kernel);
   if (options.metrics_listen != "off") {
     BS_ASSIGN_OR_RETURN(
         const Address metrics,

@@ -11,6 +11,7 @@ struct ServerOptions {
   std::string metrics_listen = "127.0.0.1:9464";  // Or "off".
   bool insecure = false;
   Limits limits;
+  std::string kernel;  // Preferred wherever it applies, even if it is off by default.
 };
 
 class Server {

@@ -2,6 +2,15 @@
 
 namespace blockscale::server {
 
+absl::Status Source::PlanWhole(Store& store, const v1::Tensor& message, const char* field) {
+  field_ = field;
+  BS_ASSIGN_OR_RETURN(input_, Within(field, Operand::Read(store, message)));
+  spec_ = input_.spec();
+  whole_shape_ = spec_.shape;
+  band_ = {0, 0, spec_.extent()};
+  return Within(field, input_.CheckSizes());
+}
+
 absl::Status Source::PlanBand(const v1::Band& message, const Recipe& recipe) {
   if (spec_.shape.size() != 2)
     return Invalid("the input has shape ", ToString(spec_.shape), "; a band is 2-D");
@@ -42,10 +51,11 @@ absl::Status Source::Stage(Runner& runner) {
 }
 
 absl::Status Source::CheckFinite(Runner& runner) const {
-  BS_ASSIGN_OR_RETURN(const bool rejected, runner.MetNonFinite());
+  BS_ASSIGN_OR_RETURN(const bool rejected, runner.MetBadInput());
   if (!rejected) return absl::OkStatus();
 
   // Kernels only raise a flag, so the input is read again, a bounded piece at a time.
+  const bool rounded = spec_.dtype != input_.spec().dtype;
   constexpr int64_t kPiece = int64_t{1} << 18;
   const int64_t size = SizeOf(matrix_.dtype);
   const int64_t span = (matrix_.rows - 1) * matrix_.row_stride + matrix_.columns;
@@ -60,12 +70,13 @@ absl::Status Source::CheckFinite(Runner& runner) const {
       const int64_t position =
           (band_.row + i / matrix_.row_stride) * ExtentOf(whole_shape_).columns + band_.column +
           i % matrix_.row_stride;
-      return Invalid("input has ", IsNan(value) ? "NaN" : "Inf", " at ",
+      return Invalid(field_, " has ", IsNan(value) ? "NaN" : "Inf", " at ",
                      ToString(IndexOf(whole_shape_, position)),
+                     rounded ? ", once rounded to model_dtype" : "",
                      "; non-finite propagate would accept it");
     }
   }
-  return Invalid("input is so large that its Hadamard transform overflows bf16 to Inf");
+  return Invalid(field_, " is so large that its Hadamard transform overflows bf16 to Inf");
 }
 
 }  // namespace blockscale::server

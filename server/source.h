@@ -1,4 +1,4 @@
-// The unquantized input of Quantize and Amax: a whole tensor, a band of one or a shard of one.
+// The unquantized input of an operation: a whole tensor, a band of one or a shard of one.
 #pragma once
 
 #include "server/operands.h"
@@ -9,15 +9,14 @@ class Source {
  public:
   template <typename Request>
   absl::Status Plan(Store& store, const Request& request, const Recipe& recipe) {
-    BS_ASSIGN_OR_RETURN(input_, Within("input", Operand::Read(store, request.input())));
-    BS_RETURN_IF_ERROR(Within("input", input_.CheckSizes()));
-    spec_ = input_.spec();
-    whole_shape_ = spec_.shape;
-    band_ = {0, 0, spec_.extent()};
+    BS_RETURN_IF_ERROR(PlanWhole(store, request.input(), "input"));
     if (request.has_band()) return Within("band", PlanBand(request.band(), recipe));
     if (request.has_shard()) return Within("shard", PlanShard(request.shard(), recipe));
     return absl::OkStatus();
   }
+
+  // `field` names the tensor in errors.
+  absl::Status PlanWhole(Store& store, const v1::Tensor& message, const char* field);
 
   // What the kernels see: for a shard, its window.
   const TensorSpec& spec() const { return spec_; }
@@ -39,6 +38,7 @@ class Source {
   absl::Status PlanBand(const v1::Band& message, const Recipe& recipe);
   absl::Status PlanShard(const v1::Shard& message, const Recipe& recipe);
 
+  const char* field_ = "";
   Operand input_;
   TensorSpec spec_;
   Shape whole_shape_;

@@ -34,28 +34,49 @@ Store::Store(Backend& backend, const Limits& limits)
       limits_(limits),
       prefix_(absl::StrCat(HostName(), "/", RandomHex(4), "/")) {}
 
-bool Store::TryCharge(int64_t bytes) {
+std::shared_ptr<void> Store::Charge(int64_t bytes) {
   int64_t used = used_bytes_;
   do {
-    if (bytes > limits_.resident_budget_bytes - used) return false;
+    if (bytes > limits_.resident_budget_bytes - used) return nullptr;
   } while (!used_bytes_.compare_exchange_weak(used, used + bytes));
-  return true;
+  return {this, [bytes](Store* store) { store->used_bytes_ -= bytes; }};
+}
+
+absl::StatusOr<Buffer> Store::AllocatePack(int64_t bytes) {
+  const std::shared_ptr<void> charge = Charge(bytes + kEntryBytes);
+  if (charge == nullptr) return absl::ResourceExhaustedError("the resident budget is full");
+  BS_ASSIGN_OR_RETURN(const Buffer memory, backend_.Allocate(bytes));
+  return Buffer(std::make_shared<std::pair<Buffer, std::shared_ptr<void>>>(memory, charge),
+                memory.get());
+}
+
+void Store::DropPacks() {
+  std::vector<std::shared_ptr<const Resident>> tensors;
+  std::unique_lock lock(mutex_);
+  for (const auto& [handle, entry] : entries_) {
+    if (entry.tensor != nullptr) tensors.push_back(entry.tensor);
+  }
+  lock.unlock();
+  for (const auto& tensor : tensors) tensor->packs->Clear();
 }
 
 absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec) {
   const int64_t bytes = spec.TotalBytes() + kEntryBytes;
-  if (!TryCharge(bytes)) {
-    DropExpired();
-    if (!TryCharge(bytes)) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(),
-          " of the budget of ", limits_.resident_budget_bytes, " are in use"));
-    }
-  }
   auto tensor = std::make_shared<Resident>();
+  tensor->charge = Charge(bytes);
+  if (tensor->charge == nullptr && bytes <= limits_.resident_budget_bytes) {
+    DropExpired();
+    DropPacks();
+    tensor->charge = Charge(bytes);
+  }
+  if (tensor->charge == nullptr) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(),
+                     " of the budget of ", limits_.resident_budget_bytes, " are in use"));
+  }
   tensor->spec = spec;
   tensor->generation = ++generations_;
-  tensor->charge = {nullptr, [this, bytes](void*) { used_bytes_ -= bytes; }};
+  tensor->packs = std::make_unique<TensorPacks>(std::bind_front(&Store::AllocatePack, this));
   const PerPart<int64_t> sizes = spec.PartBytes();
   for (const Part part : kParts) {
     BS_ASSIGN_OR_RETURN(tensor->parts[part], backend_.Allocate(sizes[part]));

@@ -6,6 +6,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/format/tensor.h"
+#include "kernels/pack_cache.h"
 #include "server/limits.h"
 #include "server/written_ranges.h"
 
@@ -16,7 +17,8 @@ struct Resident {
   TensorSpec spec;
   PerPart<Buffer> parts;
   uint64_t generation = 0;
-  std::shared_ptr<void> charge;  // Returns its bytes to the budget.
+  std::unique_ptr<TensorPacks> packs;  // In the forms that GEMM kernels want.
+  std::shared_ptr<void> charge;        // Returns its bytes to the budget.
 };
 
 // A tensor that is still being written.
@@ -38,7 +40,8 @@ class Store {
  public:
   Store(Backend& backend, const Limits& limits);
 
-  // Uninitialised memory, charged to the budget until the last pointer to it is dropped.
+  // Uninitialised memory, charged to the budget until the last pointer to it is dropped. Packs give
+  // way to it.
   absl::StatusOr<std::shared_ptr<Resident>> Allocate(const TensorSpec& spec);
 
   // These return a new handle.
@@ -68,7 +71,10 @@ class Store {
   std::string Insert(Entry entry);
   // REQUIRES: mutex_ is held.
   absl::StatusOr<Entry*> Use(const std::string& handle);
-  bool TryCharge(int64_t bytes);
+  // Null if the budget has no room.
+  std::shared_ptr<void> Charge(int64_t bytes);
+  absl::StatusOr<Buffer> AllocatePack(int64_t bytes);
+  void DropPacks();
 
   Backend& backend_;
   const Limits limits_;

@@ -20,7 +20,7 @@ add_suite(format format_test)
 
 # The suites that any back end must pass.
 add_library(device_suites OBJECT
-  kernels/golden_test.cc kernels/numerics_test.cc kernels/pitfalls_test.cc kernels/property_test.cc)
+  kernels/gemm_test.cc kernels/golden_test.cc kernels/numerics_test.cc kernels/pitfalls_test.cc kernels/property_test.cc)
 target_link_libraries(device_suites PUBLIC test_cases blockscale_files nlohmann_json::nlohmann_json)
 
 add_executable(device_test kernels/device_main.cc)
@@ -33,7 +33,8 @@ add_subdirectory(emulator)
 
 add_executable(service_test
   client/bands_test.cc client/shards_test.cc
-  server/api_test.cc server/flow_test.cc server/resident_test.cc server/test_server.cc)
+  server/api_test.cc server/flow_test.cc server/gemm_api_test.cc
+  server/resident_test.cc server/test_server.cc)
 target_link_libraries(service_test PRIVATE
   test_cases blockscale_client blockscale_cpu blockscale_server CURL::libcurl GTest::gtest_main)
 add_suite(service service_test)

@@ -14,6 +14,16 @@ std::string PartName(const std::string& tensor, Part part) {
   return absl::StrCat(tensor, ".", NameOf(part));
 }
 
+absl::StatusOr<ShardNote> ReadShardNote(const Json& shard) {
+  BS_ASSIGN_OR_RETURN(const Shape whole_shape, ReadSizes(shard, "whole_shape"));
+  BS_RETURN_IF_ERROR(CheckShape(whole_shape));
+  BS_ASSIGN_OR_RETURN(const Shape elements, ReadSizes(shard, "elements"));
+  BS_ASSIGN_OR_RETURN(const Shape rows, ReadSizes(shard, "rows"));
+  if (elements.size() != 2 || rows.size() != 2)
+    return Invalid("elements and rows are each a beginning and an end");
+  return ShardNote{whole_shape, elements[0], elements[1], rows[0]};
+}
+
 absl::StatusOr<QuantizedEntry> ReadDescription(const std::string& text) {
   BS_ASSIGN_OR_RETURN(const Json description, ParseJsonObject(text));
   const Json& texts = Member(description, "recipe");
@@ -26,8 +36,11 @@ absl::StatusOr<QuantizedEntry> ReadDescription(const std::string& text) {
   BS_ASSIGN_OR_RETURN(entry.tensor.spec.recipe, Resolve(options));
   BS_ASSIGN_OR_RETURN(entry.tensor.spec.shape, ReadSizes(description, "shape"));
   BS_RETURN_IF_ERROR(CheckShape(entry.tensor.spec.shape));
-  BS_ASSIGN_OR_RETURN(entry.source_dtype,
+  BS_ASSIGN_OR_RETURN(entry.provenance.source_dtype,
                       Within("dtype", ParseName<DType>(dtype.get<std::string>())));
+  if (const Json& shard = Member(description, "shard"); !shard.is_null()) {
+    BS_ASSIGN_OR_RETURN(entry.provenance.shard, Within("shard", ReadShardNote(shard)));
+  }
   return entry;
 }
 
@@ -88,14 +101,19 @@ absl::StatusOr<TensorFile> TensorFile::Read(const std::string& path) {
 }
 
 absl::Status TensorFileWriter::Add(const std::string& name, const TensorSpec& spec,
-                                   DType source_dtype) {
+                                   const Provenance& provenance) {
   added_[name] = spec;
   if (!spec.recipe) return writer_.Declare(name, SafetensorsNameOf(spec.dtype), spec.shape);
   metadata_[kVersionKey] = kVersion;
-  metadata_[std::string(kTensorKeyPrefix) + name] = Json{
-      {"recipe", TextsOf(OptionsOf(*spec.recipe))},
-      {"shape", spec.shape},
-      {"dtype", NameOf(source_dtype)}}.dump();
+  Json description{{"recipe", TextsOf(OptionsOf(*spec.recipe))},
+                   {"shape", spec.shape},
+                   {"dtype", NameOf(provenance.source_dtype)}};
+  if (const std::optional<ShardNote>& shard = provenance.shard) {
+    description["shard"] = {{"whole_shape", shard->whole_shape},
+                            {"elements", {shard->start, shard->end}},
+                            {"rows", {shard->first_row, shard->first_row + spec.extent().rows}}};
+  }
+  metadata_[std::string(kTensorKeyPrefix) + name] = description.dump();
   const PerPart<PartStorage> storage = StorageOf(*spec.recipe, spec.shape);
   for (const Part part : kParts) {
     if (!storage[part].present) continue;
@@ -108,7 +126,7 @@ absl::Status TensorFileWriter::Add(const std::string& name, const TensorSpec& sp
 absl::Status TensorFileWriter::CopyRest(const TensorFile& file) {
   for (const auto& [name, entry] : file.quantized) {
     if (added_.contains(name)) continue;
-    BS_RETURN_IF_ERROR(Add(name, entry.tensor.spec, entry.source_dtype));
+    BS_RETURN_IF_ERROR(Add(name, entry.tensor.spec, entry.provenance));
     for (const Part part : kParts) {
       if (!entry.tensor.parts[part].empty())
         copies_[PartName(name, part)] = entry.tensor.parts[part];

@@ -5,9 +5,23 @@
 
 namespace blockscale {
 
+// Says that a tensor is the rows, from `first_row` on, that cover a flat range of a larger one.
+struct ShardNote {
+  Shape whole_shape;
+  int64_t start = 0;
+  int64_t end = 0;
+  int64_t first_row = 0;
+};
+
+// What a file records of a quantized tensor besides its spec.
+struct Provenance {
+  DType source_dtype = DType::kBf16;
+  std::optional<ShardNote> shard;
+};
+
 struct QuantizedEntry {
   TensorRef tensor;
-  DType source_dtype = DType::kBf16;
+  Provenance provenance;
 };
 
 struct TensorFile {
@@ -25,9 +39,9 @@ class TensorFileWriter {
  public:
   explicit TensorFileWriter(Metadata metadata) : metadata_(std::move(metadata)) {}
 
-  // `source_dtype` is recorded if the tensor is quantized.
+  // `provenance` is recorded if the tensor is quantized.
   absl::Status Add(const std::string& name, const TensorSpec& spec,
-                   DType source_dtype = DType::kBf16);
+                   const Provenance& provenance = {});
   // Adds, as they are, those of the file's tensors whose names have not been added.
   // The file must last until Open.
   absl::Status CopyRest(const TensorFile& file);

@@ -3,9 +3,7 @@
 
 #include <iostream>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_split.h"
 #include "client/cli/verbs.h"
 #include "proto/translate.h"
 
@@ -31,22 +29,6 @@ void PrintField(const std::string& name, const std::string& value) {
 
 std::string Mebibytes(int64_t bytes) { return absl::StrCat(bytes >> 20, " MiB"); }
 
-// Takes 32x4x2880, and shapes as Python prints them.
-absl::StatusOr<Shape> ParseShape(const std::string& text) {
-  const std::string inner =
-      absl::StrReplaceAll(text, {{"[", ""}, {"]", ""}, {"(", ""}, {")", ""}, {"×", "x"}});
-  const bool tuple = text.find(",)") != std::string::npos;
-  std::vector<std::string> sizes = absl::StrSplit(inner, absl::ByAnyChar("xX,"));
-  if (tuple || text == "[]" || text == "()") sizes.pop_back();
-  Shape shape;
-  for (const std::string& size : sizes) {
-    if (!absl::SimpleAtoi(size, &shape.emplace_back()))
-      return Invalid(Quoted(text), " is not a shape such as 32x4x2880");
-  }
-  BS_RETURN_IF_ERROR(CheckShape(shape));
-  return shape;
-}
-
 }  // namespace
 
 absl::Status Info(const Flags& flags) {
@@ -71,8 +53,10 @@ absl::Status Info(const Flags& flags) {
 
 absl::Status Describe(const Flags& flags) {
   BS_ASSIGN_OR_RETURN(const Recipe recipe, RecipeOf(flags));
-  BS_ASSIGN_OR_RETURN(const Shape shape, Within("--shape", ParseShape(flags.shape)));
-  BS_ASSIGN_OR_RETURN(const auto dtype, ParseFlag<DType>("--dtype", flags.dtype));
+  BS_ASSIGN_OR_RETURN(const std::optional<Shape> sizes, flags.Sizes("--shape"));
+  const Shape& shape = sizes.value();
+  BS_RETURN_IF_ERROR(Within("--shape", CheckShape(shape)));
+  BS_ASSIGN_OR_RETURN(const auto dtype, flags.Value<DType>("--dtype"));
   BS_ASSIGN_OR_RETURN(const auto session, Session::Open(flags));
   BS_ASSIGN_OR_RETURN(const v1::Plan plan,
                       session->client().DescribePlan(recipe, shape, dtype.value_or(DType::kBf16)));

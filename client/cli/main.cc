@@ -30,45 +30,42 @@ class CommandLine {
     CLI::App& describe =
         AddVerb("describe", "Show what quantizing a shape would give, and which libraries take it",
                 Describe);
-    describe.add_option("--shape", flags_.shape, "Such as 32x4x2880")->required();
-    AddChoice<DType>(describe, "--dtype", flags_.dtype, "Of the input (default bf16)");
-    AddRecipeOptions(describe);
+    AddText(describe, "--shape", "SHAPE", "Such as 32x4x2880")->required();
+    AddValue<DType>(describe, "--dtype", "Of the input (default bf16)");
+    AddRecipeOptions(describe, true);
 
     CLI::App& quantize =
         AddFileVerb("quantize", "Quantize the tensors of a file", Quantize, {"IN"});
+    AddInputOptions(quantize);
+    AddValue<float>(quantize, "--amax",
+                    "The maximum behind NVFP4's global scale (default: each tensor's own)");
     quantize
-        .add_option("--tensors", flags_.tensors,
-                    "Quantize only these; may be repeated (default: all floats of rank 2 or more)")
-        ->type_name("GLOB")
+        .add_option("--maxima", flags_.maxima,
+                    "An output of amax to reduce and use; once for each shard")
+        ->type_name("FILE")
         ->allow_extra_args(false);
-    AddText(quantize, "--amax", flags_.amax,
-            "The maximum behind NVFP4's global scale (default: each tensor's own)")
-        ->type_name("X");
     quantize.add_flag(
         "--stats", flags_.stats,
         "Report each tensor's SQNR, largest error, and saturated and underflowed counts");
-    AddRecipeOptions(quantize);
 
     CLI::App& dequantize =
         AddFileVerb("dequantize", "Restore the quantized tensors of a file", Dequantize, {"IN"});
-    AddChoice<DType>(dequantize, "--dtype", flags_.dtype, "Default: each tensor's source dtype");
-    AddChoice<Direction>(dequantize, "--direction", flags_.direction,
-                         "Which data to read (default rowwise)");
+    AddValue<DType>(dequantize, "--dtype", "Default: each tensor's source dtype");
+    AddValue<Direction>(dequantize, "--direction", "Which data to read (default rowwise)");
 
-    CLI::App& gemm =
-        AddFileVerb("gemm", "Write output = A times the transpose of B", Gemm, {"A", "B"});
-    AddText(gemm, "--a", flags_.a, "The tensor of A, if it has several")->type_name("NAME");
-    AddText(gemm, "--b", flags_.b, "The tensor of B, if it has several")->type_name("NAME");
-    AddChoice<DType>(gemm, "--dtype", flags_.dtype, "Default bf16");
+    AddGemmOptions(AddFileVerb("gemm", "Write output = alpha * A * transpose(B) + beta * C + bias",
+                               Gemm, {"A", "B"}));
 
     CLI::App& relayout =
         AddFileVerb("relayout", "Move a file's scales to another layout", Join, {"IN"});
-    AddChoice<ScaleLayout>(relayout, "--scale-layout", flags_.scale_layout, "")->required();
+    AddValue<ScaleLayout>(relayout, "--scale-layout", "")->required();
 
-    CLI::App& join = AddFileVerb("join", "Join files of row shards along dimension 0", Join, {});
+    AddInputOptions(AddFileVerb("amax", "Find the maxima that shards share, for quantize --maxima",
+                                Amax, {"IN"}));
+
+    CLI::App& join = AddFileVerb("join", "Join files of quantized shards", Join, {});
     join.add_option("IN", flags_.inputs, "Safetensors files, in order")->required();
-    AddChoice<ScaleLayout>(join, "--scale-layout", flags_.scale_layout,
-                           "Default: that of the first file");
+    AddValue<ScaleLayout>(join, "--scale-layout", "Default: that of the first file");
   }
 
   int Run(int argc, char** argv) {
@@ -77,10 +74,7 @@ class CommandLine {
       std::cerr << app_.help();
       return 2;
     }
-    const absl::Status status =
-        flags_.server && device_given_
-            ? Invalid("--device is for the private server, and does not fit --server")
-            : verb_(flags_);
+    const absl::Status status = verb_(flags_);
     if (!status.ok()) std::cerr << "blockscale: " << status.message() << "\n";
     return status.ok() ? 0 : 1;
   }
@@ -88,12 +82,8 @@ class CommandLine {
  private:
   // Before the verb or after it.
   void AddServerOptions(CLI::App& app) {
-    AddText(app, "--server", flags_.server,
-            "HOST:PORT or unix:PATH (default: start a private server)")
-        ->type_name("ADDR");
-    app.add_option("--device", flags_.device, "Of the private server (default auto)")
-        ->type_name("auto|cpu|cuda|hip")
-        ->each([this](const std::string&) { device_given_ = true; });
+    AddText(app, "--server", "ADDR", "HOST:PORT or unix:PATH (default: start a private server)");
+    AddText(app, "--device", "auto|cpu|cuda|hip", "Of the private server (default auto)");
     app.add_option("--timeout", flags_.timeout_seconds,
                    "Seconds to wait for each RPC (default 300)")
         ->check(CLI::Range(0.001, 1e6).description(""));
@@ -122,20 +112,50 @@ class CommandLine {
     return command;
   }
 
-  // CLI11 would read an empty value into an optional as no value at all.
-  static CLI::Option* AddText(CLI::App& command, const char* name,
-                              std::optional<std::string>& value, const char* help) {
-    return command.add_option_function<std::string>(
-        name, [&value](const std::string& text) { value = text; }, help);
+  CLI::Option* AddText(CLI::App& command, const char* name, const std::string& kind,
+                       const char* help) {
+    const auto store = [this, name](const std::string& text) { flags_.values[name] = text; };
+    return command.add_option_function<std::string>(name, store, help)->type_name(kind);
   }
 
-  template <typename Enum>
-  static CLI::Option* AddChoice(CLI::App& command, const char* name,
-                                std::optional<std::string>& value, const char* help) {
-    return AddText(command, name, value, help)->type_name(Choices<Enum>());
+  template <typename T>
+  CLI::Option* AddValue(CLI::App& command, const char* name, const char* help) {
+    return AddText(command, name, Choices<T>(), help);
   }
 
-  void AddRecipeOptions(CLI::App& command) {
+  void AddInputOptions(CLI::App& command) {
+    command
+        .add_option("--tensors", flags_.tensors,
+                    "Only these; may be repeated (default: all floats of rank 2 or more)")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    AddText(command, "--whole-shape", "SHAPE",
+            "For a shard: the shape of the tensor that it is a flat range of");
+    AddValue<uint64_t>(command, "--start",
+                       "For a shard: the position of its first element in that tensor");
+    AddValue<DType>(command, "--model-dtype", "For a shard: what to round it to first");
+    AddRecipeOptions(command, true);
+  }
+
+  void AddGemmOptions(CLI::App& gemm) {
+    AddText(gemm, "--a", "NAME",
+            "The tensor of A, if it has several. With --format it is quantized first");
+    AddText(gemm, "--b", "NAME", "The tensor of B, if it has several");
+    AddValue<Direction>(gemm, "--a-direction",
+                        "Columnwise multiplies by its transpose (default rowwise)");
+    AddValue<Direction>(gemm, "--b-direction", "The same for B");
+    AddText(gemm, "--group-rows", "N,N,...", "The rows of A for each expert of a B of [E,N,K]");
+    AddValue<float>(gemm, "--alpha", "Default 1");
+    AddValue<float>(gemm, "--beta", "Default 1 with --c");
+    AddText(gemm, "--c", "FILE", "Added, times beta");
+    AddText(gemm, "--c-tensor", "NAME", "The tensor of that file, if it has several");
+    AddText(gemm, "--bias", "FILE", "Added to each row");
+    AddText(gemm, "--bias-tensor", "NAME", "The tensor of that file, if it has several");
+    AddValue<DType>(gemm, "--dtype", "Default bf16");
+    AddRecipeOptions(gemm, false);
+  }
+
+  void AddRecipeOptions(CLI::App& command, bool required) {
     const RecipeOptions options;
     ForEachOption(
         options, [&]<typename T>(const char* name, const std::optional<T>&, const char* help) {
@@ -146,7 +166,7 @@ class CommandLine {
                                             flag, [store] { store("true"); }, help)
                                       : command.add_option_function<std::string>(flag, store, help)
                                             ->type_name(Choices<T>());
-          option->group("Recipe")->required(std::is_same_v<T, Format>);
+          option->group("Recipe")->required(required && std::is_same_v<T, Format>);
         });
   }
 
@@ -155,7 +175,6 @@ class CommandLine {
       "blockscale"};
   Flags flags_;
   Verb verb_ = nullptr;
-  bool device_given_ = false;
 };
 
 }  // namespace

@@ -3,27 +3,25 @@
 namespace blockscale::cli {
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Flags& flags) {
+  const std::optional<std::string> server = flags.Text("--server");
+  const std::optional<std::string> device = flags.Text("--device");
+  if (server && device)
+    return Invalid("--device is for the private server, and does not fit --server");
   auto session = std::make_unique<Session>();
-  if (flags.server && (flags.server->empty() || flags.server->starts_with("http://") ||
-                       flags.server->starts_with("https://"))) {
-    return Invalid("--server takes HOST:PORT or unix:PATH, not ", Quoted(*flags.server));
+  if (server &&
+      (server->empty() || server->starts_with("http://") || server->starts_with("https://"))) {
+    return Invalid("--server takes HOST:PORT or unix:PATH, not ", Quoted(*server));
   }
-  if (!flags.server) {
-    BS_ASSIGN_OR_RETURN(session->child_, ChildServer::Start(flags.device));
+  if (!server) {
+    BS_ASSIGN_OR_RETURN(session->child_, ChildServer::Start(device.value_or("auto")));
   }
   const ClientOptions options{
       .timeout = std::chrono::duration<double>(flags.timeout_seconds),
       .on_progress = std::bind_front(&Progress::Update, &session->progress_)};
-  BS_ASSIGN_OR_RETURN(
-      session->client_,
-      Client::Connect(flags.server ? *flags.server : session->child_->address(), options));
+  BS_ASSIGN_OR_RETURN(session->client_,
+                      Client::Connect(server ? *server : session->child_->address(), options));
   if (session->child_ != nullptr) session->child_->Unlink();
   return session;
-}
-
-absl::StatusOr<Recipe> RecipeOf(const Flags& flags) {
-  BS_ASSIGN_OR_RETURN(const RecipeOptions options, ParseOptions(flags.recipe));
-  return Resolve(options);
 }
 
 }  // namespace blockscale::cli

@@ -9,8 +9,6 @@ namespace blockscale::cli {
 
 // As typed. Each verb reads the flags that it declares.
 struct Flags {
-  std::optional<std::string> server;
-  std::string device = "auto";
   double timeout_seconds = ClientOptions{}.timeout.count();
   bool json = false;
 
@@ -18,16 +16,22 @@ struct Flags {
   std::string output;
   bool force = false;
 
+  bool stats = false;
   OptionTexts recipe;
   std::vector<std::string> tensors;
-  std::optional<std::string> amax;
-  bool stats = false;
-  std::string shape;
-  std::optional<std::string> dtype;
-  std::optional<std::string> direction;
-  std::optional<std::string> scale_layout;
-  std::optional<std::string> a;
-  std::optional<std::string> b;
+  std::vector<std::string> maxima;
+  std::map<std::string, std::string>
+      values;  // Those of the other flags, by name, such as "--dtype".
+
+  std::optional<std::string> Text(const std::string& flag) const;
+  // These are unset if the flag was not given. Errors name it.
+  absl::StatusOr<std::optional<Shape>> Sizes(const std::string& flag) const;
+  template <typename T>
+  absl::StatusOr<std::optional<T>> Value(const std::string& flag) const {
+    const std::optional<std::string> text = Text(flag);
+    if (!text) return std::nullopt;
+    return Within(flag, ParseValue<T>(*text));
+  }
 };
 
 // A client of the server that the flags name, or of a private one.
@@ -44,18 +48,11 @@ class Session {
   std::optional<Client> client_;
 };
 
-// The flag's value, if it was given.
-template <typename Enum>
-absl::StatusOr<std::optional<Enum>> ParseFlag(const char* flag,
-                                              const std::optional<std::string>& text) {
-  if (!text) return std::nullopt;
-  return Within(flag, ParseName<Enum>(*text));
-}
-
 absl::StatusOr<Recipe> RecipeOf(const Flags& flags);
 
 absl::Status Info(const Flags& flags);
 absl::Status Describe(const Flags& flags);
+absl::Status Amax(const Flags& flags);
 absl::Status Quantize(const Flags& flags);
 absl::Status Dequantize(const Flags& flags);
 absl::Status Gemm(const Flags& flags);

@@ -6,6 +6,7 @@
 
 #include "blockscale/v1/blockscale.pb.h"
 #include "kernels/format/error_stats.h"
+#include "kernels/format/gemm_plan.h"
 #include "kernels/format/options.h"
 #include "kernels/format/shard.h"
 
@@ -17,7 +18,8 @@ struct ClientOptions {
   // The most payload in one request or reply, unless a recipe's smallest band is larger.
   int64_t band_bytes = int64_t{2} << 20;
   int bands_in_flight = 4;
-  std::chrono::duration<double> timeout = std::chrono::minutes(5);  // For each RPC.
+  std::chrono::duration<double> timeout =
+      std::chrono::minutes(5);  // For each RPC, retries included.
   // Told the share of the current call that is done, from 0 to 1. Never called concurrently.
   std::function<void(double)> on_progress;
 };
@@ -35,6 +37,15 @@ struct Usage {
 struct QuantizeSettings {
   Maxima maxima;                     // Used in place of the input's own.
   ErrorStats* statistics = nullptr;  // Filled if set.
+};
+
+struct GemmSettings {
+  GemmOptions options;
+  std::optional<TensorRef> c;
+  std::optional<TensorRef> bias;
+  int64_t output_row_stride = 0;  // In elements; 0 if rows are packed. Gaps are left as they are.
+
+  GemmSpecs SpecsWith(const TensorSpec& a, std::vector<TensorSpec> b) const;
 };
 
 // Rows of a larger quantized tensor.
@@ -60,9 +71,13 @@ class Client {
   // By default from the rowwise data, if there is any.
   absl::Status Dequantize(const TensorRef& input, DType dtype, std::span<uint8_t> output,
                           std::optional<Direction> direction = {}) const;
-  // output = a * transpose(b), of GemmShapeOf.
-  absl::Status Gemm(const TensorRef& a, const TensorRef& b, DType dtype,
-                    std::span<uint8_t> output) const;
+  // `a` is quantized or not. `b` is one tensor, or one for each group; it is resident during a
+  // large call. `output` is for the spec that PlanGemm gives.
+  absl::Status Gemm(const TensorRef& a, const std::vector<TensorRef>& b,
+                    const GemmSettings& settings, std::span<uint8_t> output) const;
+  // The same with resident weights, which the server repacks only once.
+  absl::Status GemmResident(const TensorRef& a, const std::vector<std::string>& b,
+                            const GemmSettings& settings, std::span<uint8_t> output) const;
   // `output` is for the input's spec with this scale layout.
   absl::Status Relayout(const TensorRef& input, ScaleLayout layout,
                         const TensorBuffers& output) const;
@@ -75,7 +90,8 @@ class Client {
   absl::StatusOr<Maxima> ShardAmax(const TensorRef& elements, const Shard& shard,
                                    const Recipe& recipe) const;
   absl::StatusOr<Piece> QuantizeShard(const TensorRef& elements, const Shard& shard,
-                                      const Recipe& recipe, const Maxima& reduced) const;
+                                      const Recipe& recipe, const Maxima& reduced,
+                                      ErrorStats* statistics = nullptr) const;
   // `output` is for the spec that PlanJoin gives. The pieces and the whole are resident meanwhile.
   absl::Status Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan,
                     const TensorBuffers& output) const;

@@ -2,6 +2,10 @@
 
 #include <climits>
 #include <future>
+#include <random>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
 
 namespace blockscale {
 namespace {
@@ -24,31 +28,59 @@ Connection::Connection(const std::string& address, ClientOptions options)
       options_(std::move(options)),
       stub_(v1::Blockscale::NewStub(NewChannel(address))) {}
 
-absl::Status Connection::Record(const grpc::Status& status, const v1::Figures& figures) {
+absl::Status Connection::Retrying(
+    const std::function<grpc::Status(grpc::ClientContext&)>& attempt) {
+  using std::chrono::milliseconds;
+  using std::chrono::system_clock;
+  const auto deadline =
+      system_clock::now() + std::chrono::duration_cast<std::chrono::microseconds>(options_.timeout);
+  for (int longest_wait = 4;; longest_wait = Smaller(2 * longest_wait, 500)) {
+    grpc::ClientContext context;
+    context.set_deadline(deadline);
+    const grpc::Status status = attempt(context);
+    ++rpcs_;
+    absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
+    if (absl::IsUnavailable(result) || absl::IsDeadlineExceeded(result)) {
+      return Within(absl::StrCat("no answer from a server at ", Quoted(address_)), result);
+    }
+    if (result.ok() || !context.GetServerTrailingMetadata().contains(kRetryTrailer)) return result;
+    const milliseconds wait(1 + std::random_device()() % longest_wait);
+    if (system_clock::now() + 2 * wait >= deadline) return result;
+    std::this_thread::sleep_for(wait);
+  }
+}
+
+void Connection::Record(const v1::Figures& figures) {
   const std::scoped_lock lock(mutex_);
-  ++usage_.rpcs;
   usage_.queue_seconds += figures.queue_seconds();
   usage_.copy_in_seconds += figures.copy_in_seconds();
   usage_.kernel_seconds += figures.kernel_seconds();
   usage_.copy_out_seconds += figures.copy_out_seconds();
-  usage_.last_kernel = figures.kernel();
-  absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
-  if (!absl::IsUnavailable(result) && !absl::IsDeadlineExceeded(result)) return result;
-  return Within(absl::StrCat("no answer from a server at ", Quoted(address_)), result);
+  if (figures.kernel() != "none") usage_.last_kernel = figures.kernel();
 }
 
 Usage Connection::usage() const {
   const std::scoped_lock lock(mutex_);
-  return usage_;
+  Usage usage = usage_;
+  usage.rpcs = rpcs_;
+  return usage;
 }
 
 absl::Status Connection::RunAll(int64_t count,
                                 const std::function<absl::Status(int64_t)>& task) const {
+  // A task may run loops of its own; they are serial, and report no progress.
+  static thread_local bool in_task = false;
+  if (in_task) {
+    for (int64_t i = 0; i < count; ++i) BS_RETURN_IF_ERROR(task(i));
+    return absl::OkStatus();
+  }
   std::mutex mutex;
   int64_t started = 0;
   int64_t finished = 0;
   std::map<int64_t, absl::Status> failures;
   const auto work = [&] {
+    in_task = true;
+    const absl::Cleanup leave = [] { in_task = false; };
     std::unique_lock lock(mutex);
     while (started < count && failures.empty()) {
       const int64_t index = started++;
@@ -96,14 +128,8 @@ absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, 
 
 TensorRef OnlyDirection(const TensorRef& tensor, Direction direction) {
   TensorRef only = tensor;
-  Recipe& recipe = only.spec.recipe.value();
-  if (direction == Direction::kRowwise) {
-    recipe.columnwise = Columnwise::kNone;
-    recipe.rht = false;
-  } else {
-    recipe.rowwise = false;
-    only.row_stride = 0;
-  }
+  only.spec.recipe = OnlyDirection(tensor.spec.recipe.value(), direction);
+  if (direction == Direction::kColumnwise) only.row_stride = 0;
   for (const Part part : kParts) {
     if (DirectionOf(part) != direction) only.parts[part] = {};
   }

@@ -21,12 +21,11 @@ class Connection {
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request) {
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() +
-                         std::chrono::duration_cast<std::chrono::microseconds>(options_.timeout));
     Response response;
-    const grpc::Status status = ((*stub_).*method)(&context, request, &response);
-    BS_RETURN_IF_ERROR(Record(status, response.figures()));
+    BS_RETURN_IF_ERROR(Retrying([&](grpc::ClientContext& context) {
+      return ((*stub_).*method)(&context, request, &response);
+    }));
+    Record(response.figures());
     return response;
   }
 
@@ -42,13 +41,16 @@ class Connection {
   Usage usage() const;
 
  private:
-  absl::Status Record(const grpc::Status& status, const v1::Figures& figures);
+  // Tries again, until the timeout, while the server says that it is busy and ran nothing.
+  absl::Status Retrying(const std::function<grpc::Status(grpc::ClientContext&)>& attempt);
+  void Record(const v1::Figures& figures);
 
   const std::string address_;
   const ClientOptions options_;
   const std::unique_ptr<Stub> stub_;
   mutable std::mutex mutex_;
   Usage usage_;
+  std::atomic<int64_t> rpcs_ = 0;
 };
 
 // Fills `message` with one band of a tensor, as a tensor of its own.

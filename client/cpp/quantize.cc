@@ -142,7 +142,6 @@ absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe,
   if (!maxima.has_global() &&
       !SeesWholeGlobalScale(recipe, extent,
                             rows.Bands(*connection_, recipe, maxima.has_blocks())[0].extent)) {
-    maxima.as_global_scale = false;
     if (const float amax = SharesGlobalScale(recipe) ? ScanAmax(input) : FloatOf(kNanBits);
         IsFinite(amax)) {
       maxima.global[Direction::kRowwise] = {amax};
@@ -167,7 +166,8 @@ absl::StatusOr<Maxima> Client::ShardAmax(const TensorRef& elements, const Shard&
 }
 
 absl::StatusOr<Piece> Client::QuantizeShard(const TensorRef& elements, const Shard& shard,
-                                            const Recipe& recipe, const Maxima& reduced) const {
+                                            const Recipe& recipe, const Maxima& reduced,
+                                            ErrorStats* statistics) const {
   BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(elements, shard, recipe));
   const Band& window = rows.window();
   BS_ASSIGN_OR_RETURN(const Maxima maxima,
@@ -176,7 +176,7 @@ absl::StatusOr<Piece> Client::QuantizeShard(const TensorRef& elements, const Sha
                   TensorSpec::Quantized(recipe, {window.extent.rows, window.extent.columns})),
               window.row};
   BS_RETURN_IF_ERROR(
-      QuantizeRows(*connection_, rows, recipe, maxima, piece.tensor.Buffers(), nullptr));
+      QuantizeRows(*connection_, rows, recipe, maxima, piece.tensor.Buffers(), statistics));
   return piece;
 }
 

@@ -1,6 +1,5 @@
 // Resident tensors, which travel in ranges of bytes.
-#include "absl/cleanup/cleanup.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/resident.h"
 
 namespace blockscale {
 namespace {
@@ -40,10 +39,7 @@ void AddRange(const TensorRef& tensor, const Range& range, v1::UploadRequest& re
   }
 }
 
-struct Description {
-  TensorSpec spec;
-  uint64_t generation;
-};
+}  // namespace
 
 absl::StatusOr<Description> DescribeResident(Connection& connection, const std::string& handle) {
   v1::DownloadRequest request;
@@ -75,8 +71,6 @@ absl::Status DownloadInto(Connection& connection, const std::string& handle,
     return absl::OkStatus();
   });
 }
-
-}  // namespace
 
 absl::StatusOr<std::string> Client::Upload(const TensorRef& tensor) const {
   BS_RETURN_IF_ERROR(CheckTensor(tensor));
@@ -136,15 +130,11 @@ absl::Status Client::Join(const std::vector<TensorRef>& pieces, const JoinPlan& 
   BS_RETURN_IF_ERROR(CheckBuffers(plan.output, output));
   if (pieces.size() != plan.first_rows.size() || !plan.output.recipe)
     return Invalid("the plan is not of these pieces");
-  std::vector<std::string> handles;
-  const absl::Cleanup release = [&] {
-    for (const std::string& handle : handles) Release(handle).IgnoreError();
-  };
+  Residents residents(*this);
   v1::ConvertRequest request;
   for (size_t i = 0; i < pieces.size(); ++i) {
     BS_ASSIGN_OR_RETURN(const std::string handle,
-                        Within(absl::StrCat("piece ", i), Upload(pieces[i])));
-    handles.push_back(handle);
+                        Within(absl::StrCat("piece ", i), residents.Upload(pieces[i])));
     v1::ConvertRequest::Piece& piece = *request.add_pieces();
     piece.mutable_tensor()->set_handle(handle);
     piece.set_first_row(plan.first_rows[i]);
@@ -153,9 +143,9 @@ absl::Status Client::Join(const std::vector<TensorRef>& pieces, const JoinPlan& 
   WriteShape(plan.output.shape, request.mutable_shape());
   request.mutable_resident();
   BS_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::Convert, request));
-  handles.push_back(response.output().handle());
-  BS_ASSIGN_OR_RETURN(const Description joined, DescribeResident(*connection_, handles.back()));
-  return DownloadInto(*connection_, handles.back(), joined, output);
+  const std::string& handle = residents.Adopt(response.output().handle());
+  BS_ASSIGN_OR_RETURN(const Description joined, DescribeResident(*connection_, handle));
+  return DownloadInto(*connection_, handle, joined, output);
 }
 
 }  // namespace blockscale

@@ -39,7 +39,9 @@ absl::Status Measure(Stream& stream, const MeasureArgs& args) {
 absl::Status Merge(Stream& stream, const MergeArgs& args) {
   const auto merge_tile = [&](const Tile& tile, const Tile&) {
     const MergeArgs local = args;  // Byte stores cannot alias a local, so its fields stay loaded.
-    ForEachRun(tile, [&](int64_t line, int64_t first) { MergeRun(local, line, first); });
+    ForEachRun(tile, [&](int64_t line, int64_t first) {
+      if (!MergeRun(local, line, first)) Raise(*local.conflict);
+    });
   };
   return ForEachTile(stream, {args.piece.lines, args.piece.length}, kRunTile,
                      TileOrder::kAcrossFirst, merge_tile);

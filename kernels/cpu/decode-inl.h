@@ -1,4 +1,4 @@
-// Dequantizes a segment of one line into a buffer, for Dequantize and for Gemm's panels.
+// Dequantizes a segment of one line into a buffer.
 #if defined(BLOCKSCALE_CPU_DECODE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef BLOCKSCALE_CPU_DECODE_INL_H_
 #undef BLOCKSCALE_CPU_DECODE_INL_H_
@@ -13,6 +13,32 @@ namespace blockscale::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kLongestDecode = 2048;
 inline constexpr int64_t kDecodePrefetchDistance = 2048;
+inline constexpr int64_t kMostBlocks = kLongestDecode / 16;
+
+// Sets the DequantizeFactor of each block of a segment, and 0 for one past it, which a pack may
+// reach. Returns the largest magnitude among them, or NaN.
+inline float LoadFactors(const Recipe& recipe, const Plane& plane, int64_t line, int64_t first,
+                         int64_t count, float* HWY_RESTRICT factors) {
+  const int shift = BlockShift(recipe.block);
+  const int64_t blocks = (count + (1 << shift) - 1) >> shift;
+  uint8_t bytes[kMostBlocks];
+  if (plane.map.type == ScaleType::kFp32) {
+    GatherScales(plane, line, first >> shift, blocks, factors);
+  } else if (GatherScales(plane, line, first >> shift, blocks, bytes);
+             plane.map.type == ScaleType::kE8M0) {
+    for (int64_t i = 0; i < blocks; ++i) factors[i] = DecodeE8M0(bytes[i]);
+  } else {
+    const Recipe local = recipe;
+    const float global = GlobalScaleAt(local, plane, line);
+    InLanes(blocks, [&](int64_t i) BS_INLINE_LAMBDA {
+      factors[i] = DequantizeFactor(local, DecodeScale(Format::kNvfp4, bytes[i]), global);
+    });
+  }
+  factors[blocks] = 0;
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < blocks; ++i) largest = Larger(largest, MagnitudeBits(factors[i]));
+  return FloatOf(largest);
+}
 
 #if BS_CPU_HAS_VECTORS
 // One code in each 16-bit lane.
@@ -32,7 +58,7 @@ HWY_INLINE Shorts ByteIndices(Shorts entries) {
 }
 #endif
 
-// REQUIRES: the plane is not untransposed and has no Hadamard transform.
+// REQUIRES: the plane is not untransposed. A Hadamard transform is not undone.
 template <DType kDType>
 class LineDecoder {
  public:
@@ -46,7 +72,8 @@ class LineDecoder {
 
   // `first` begins a block. `output` has room for `count` rounded up to 32 elements.
   void operator()(int64_t line, int64_t first, int64_t count, uint8_t* HWY_RESTRICT output) {
-    [[maybe_unused]] const bool finite = LoadFactors(line, first, count);
+    [[maybe_unused]] const bool finite =
+        IsFinite(LoadFactors(recipe_, plane_, line, first, count, factors_));
 #if BS_CPU_HAS_VECTORS
     const uint8_t* codes =
         plane_.data + line * plane_.pitch + first / CodesPerByte(recipe_.element);
@@ -59,33 +86,6 @@ class LineDecoder {
   }
 
  private:
-  static constexpr int64_t kMostBlocks = kLongestDecode / 16;
-
-  // Returns whether all are finite.
-  bool LoadFactors(int64_t line, int64_t first, int64_t count) {
-    const ScaleMap& map = plane_.map;
-    const int64_t blocks = CeilDiv(count, int64_t{1} << block_shift_);
-    uint8_t bytes[kMostBlocks];
-    const auto gather = [&](auto* into) HWY_ATTR {
-      GatherScales(plane_, line, first >> block_shift_, blocks, into);
-    };
-    if (map.type == ScaleType::kFp32) {
-      gather(factors_);
-    } else if (gather(bytes); map.type == ScaleType::kE8M0) {
-      for (int64_t i = 0; i < blocks; ++i) factors_[i] = DecodeE8M0(bytes[i]);
-    } else {
-      const Recipe recipe = recipe_;
-      const float global = GlobalScaleAt(recipe, plane_, line);
-      InLanes(blocks, [&](int64_t i) BS_INLINE_LAMBDA {
-        factors_[i] = DequantizeFactor(recipe, DecodeScale(Format::kNvfp4, bytes[i]), global);
-      });
-    }
-    factors_[blocks] = 0;  // A pack may reach one block past the end.
-    uint32_t largest = 0;
-    for (int64_t i = 0; i < blocks; ++i) largest = Larger(largest, MagnitudeBits(factors_[i]));
-    return largest < kInfinityBits;
-  }
-
 #if BS_CPU_HAS_VECTORS
   static HWY_INLINE Floats RoundForBf16(Floats values) {
     const Words odd = hn::And(hn::ShiftRight<16>(AsWords(values)), SetWords(1));

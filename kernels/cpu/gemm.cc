@@ -1,5 +1,6 @@
-// The CPU GEMM: each thread widens panels of both operands to fp32 and multiplies them in
-// registers.
+// The CPU GEMM kernel: cuts every group's output into tiles, for one pool of threads.
+#include <tbb/info.h>
+
 #include "hwy/aligned_allocator.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/tiles.h"
@@ -8,101 +9,58 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm.cc"
 #include "hwy/foreach_target.h"  // Compiles the rest of this file once for each target.
 
-#include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/gemm_dots-inl.h"
+#include "kernels/cpu/gemm_panels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
 namespace {
 
-// The accumulators of one step, which with B's vectors fill the register file.
-constexpr int64_t kStepRows = 6;
-constexpr int64_t kStepVectors = kFloatLanes >= 16 ? 4 : 2;
-constexpr int64_t kStepColumns = kStepVectors * kFloatLanes;
-
-constexpr Extent kOutputTile{384, 256};
-constexpr int64_t kDepth = 256;  // A multiple of every block length.
-constexpr int64_t kPitch = kDepth + 16;
-
-struct Panels {
-  float a[kOutputTile.rows][kPitch];
-  float b_rows[kStepColumns][kPitch];
-  float b[kDepth][kStepColumns];
-  float sums[kOutputTile.rows][kOutputTile.columns];
-};
-
-// Each panel's products are summed from zero and then added, which keeps the error of a long K
-// near that of a short one.
-void MultiplyStep(Panels& panels, int64_t row, int64_t column, int64_t depth) {
-  Floats sums[kStepRows][kStepVectors];
-  for (auto& sum_row : sums) {
-    for (Floats& sum : sum_row) sum = hn::Zero(kF32);
-  }
-  for (int64_t k = 0; k < depth; ++k) {
-    BS_UNROLL
-    for (int64_t r = 0; r < kStepRows; ++r) {
-      const Floats a = hn::Set(kF32, panels.a[row + r][k]);
-      BS_UNROLL
-      for (int64_t v = 0; v < kStepVectors; ++v) {
-        sums[r][v] = hn::MulAdd(a, hn::Load(kF32, &panels.b[k][v * kFloatLanes]), sums[r][v]);
-      }
-    }
-  }
-  BS_UNROLL
-  for (int64_t r = 0; r < kStepRows; ++r) {
-    BS_UNROLL
-    for (int64_t v = 0; v < kStepVectors; ++v) {
-      float* const total = &panels.sums[row + r][column + v * kFloatLanes];
-      hn::Store(hn::Add(hn::Load(kF32, total), sums[r][v]), kF32, total);
-    }
-  }
+// Equal parts of at most `largest`, each a multiple of `step`.
+int64_t EvenPart(int64_t size, int64_t largest, int64_t step) {
+  return RoundUp(CeilDiv(size, CeilDiv(size, largest)), step);
 }
 
-// Widens part of a plane into `rows`, and zeros the rows after it up to `padded`.
-void Widen(LineDecoder<DType::kFp32>& decode, const Tile& part, int64_t padded,
-           float (*rows)[kPitch]) {
-  for (int64_t i = 0; i < part.rows; ++i) {
-    decode(part.row + i, part.column, part.columns, reinterpret_cast<uint8_t*>(rows[i]));
+bool TakesDots(const GemmGroup& group) { return group.a.lines <= DotMultiplier::kTile.rows; }
+
+// A larger tile widens each operand fewer times, so tiles shrink only to give every thread several.
+Extent TileOf(const GemmGroup& group, int64_t wanted_tiles) {
+  if (TakesDots(group)) return DotMultiplier::kTile;
+  const Extent output{group.a.lines, group.b.lines};
+  Extent limit = PanelMultiplier::kLargestTile;
+  while (CeilDiv(output.rows, limit.rows) * CeilDiv(output.columns, limit.columns) < wanted_tiles &&
+         limit.columns > 128) {
+    (Smaller(limit.rows, output.rows) > limit.columns ? limit.rows : limit.columns) /= 2;
   }
-  for (int64_t i = part.rows; i < padded; ++i) std::fill_n(rows[i], part.columns, 0.0F);
+  return {EvenPart(output.rows, limit.rows, PanelMultiplier::kStepRows),
+          EvenPart(output.columns, limit.columns, PanelMultiplier::kStepColumns)};
 }
 
-void MultiplyTile(const Stream& stream, const GemmArgs& args, const Tile& tile, Panels& panels) {
-  LineDecoder<DType::kFp32> decode_a(args.a.recipe, args.a.plane);
-  LineDecoder<DType::kFp32> decode_b(args.b.recipe, args.b.plane);
-  const int64_t rows = RoundUp(tile.rows, kStepRows);
-  for (int64_t row = 0; row < rows; ++row) std::ranges::fill(panels.sums[row], 0.0F);
-  for (int64_t first = 0; first < args.a.plane.length && !stream.cancelled(); first += kDepth) {
-    const int64_t depth = Smaller(kDepth, args.a.plane.length - first);
-    Widen(decode_a, {tile.row, first, tile.rows, depth}, rows, panels.a);
-    for (int64_t column = 0; column < tile.columns; column += kStepColumns) {
-      const int64_t lines = Smaller(kStepColumns, tile.columns - column);
-      Widen(decode_b, {tile.column + column, first, lines, depth}, kStepColumns, panels.b_rows);
-      for (int64_t k = 0; k < depth; ++k) {
-        for (int64_t i = 0; i < kStepColumns; ++i) panels.b[k][i] = panels.b_rows[i][k];
-      }
-      for (int64_t row = 0; row < rows; row += kStepRows) MultiplyStep(panels, row, column, depth);
-    }
-  }
-  const MatrixView output = args.output;
-  WithDType(output.dtype, [&](auto dtype) HWY_ATTR {
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const int64_t start = (tile.row + row) * output.row_stride + tile.column;
-      for (int64_t i = 0; i < tile.columns; ++i) {
-        StoreValue(dtype, output.data, start + i, panels.sums[row][i]);
-      }
-    }
-  });
+// Too large for a stack, and worth keeping warm.
+template <typename Multiplier>
+Multiplier& OfThisThread() {
+  thread_local const auto multiplier = hwy::MakeUniqueAligned<Multiplier>();
+  if (multiplier == nullptr) throw std::bad_alloc();
+  return *multiplier;
 }
 
 }  // namespace
 
 absl::Status Gemm(Stream& stream, const GemmArgs& args) {
-  const auto multiply_tile = [&](const Tile& tile, const Tile&) HWY_ATTR {
-    thread_local const auto panels = hwy::MakeUniqueAligned<Panels>();
-    MultiplyTile(stream, args, tile, *panels);
+  const int64_t groups = std::ssize(args.groups);
+  const int64_t wanted_tiles = CeilDiv(4 * tbb::info::default_concurrency(), groups);
+  const auto multiply_group = [&](const Tile& index, const Tile&) HWY_ATTR {
+    const GemmGroup& group = args.groups[index.row];
+    const auto multiply_tile = [&](const Tile& tile, const Tile&) HWY_ATTR {
+      if (TakesDots(group)) return OfThisThread<DotMultiplier>().Multiply(stream, group, tile);
+      OfThisThread<PanelMultiplier>().Multiply(stream, group, tile);
+    };
+    // It fails only by cancellation, which the outer loop reports.
+    ForEachTile(stream, {group.a.lines, group.b.lines}, TileOf(group, wanted_tiles),
+                TileOrder::kAcrossFirst, multiply_tile)
+        .IgnoreError();
   };
-  return ForEachTile(stream, {args.output.rows, args.output.columns}, kOutputTile,
-                     TileOrder::kAcrossFirst, multiply_tile);
+  return ForEachTile(stream, {groups, 1}, {1, 1}, TileOrder::kAcrossFirst, multiply_group);
 }
 
 }  // namespace blockscale::cpu::HWY_NAMESPACE

@@ -87,6 +87,9 @@ absl::Status CheckMaxima(const Maxima& maxima, const Recipe& recipe, Extent inpu
   if (!scaled_globally && (maxima.as_global_scale || amax_alone)) {
     return Invalid("amax sets a global scale, and this recipe has none");
   }
+  if (maxima.as_global_scale && !maxima.has_global() && input.rows * input.columns != 0) {
+    return Invalid("as_global_scale is set, but there is no amax");
+  }
   for (const MaximaSlot& slot : AllSlots(recipe)) {
     const bool given = !slot.In(maxima).empty();
     if (given && !Has(recipe, slot.direction) && !IsTensorAmax(slot)) {

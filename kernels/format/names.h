@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "kernels/format/recipe.h"
@@ -45,6 +46,22 @@ absl::StatusOr<Enum> ParseName(const std::string& text) {
     if (plain == kNames[i]) return static_cast<Enum>(i);
   }
   return Invalid(Quoted(text), " is not one of ", absl::StrJoin(kNames, ", "));
+}
+
+// An enum, a bool, a float or a uint64_t.
+template <typename T>
+absl::StatusOr<T> ParseValue(const std::string& text) {
+  T value{};
+  if constexpr (std::is_enum_v<T>) {
+    return ParseName<T>(text);
+  } else if constexpr (std::is_same_v<T, bool>) {
+    if (!absl::SimpleAtob(text, &value)) return Invalid(Quoted(text), " is not true or false");
+  } else if constexpr (std::is_same_v<T, float>) {
+    if (!absl::SimpleAtof(text, &value)) return Invalid(Quoted(text), " is not a number");
+  } else if (!absl::SimpleAtoi(text, &value)) {
+    return Invalid(Quoted(text), " is not a whole number from 0 to 2^64 - 1");
+  }
+  return value;
 }
 
 }  // namespace blockscale

@@ -1,26 +1,10 @@
 // Recipe options to and from text.
 #include <charconv>
 
-#include "absl/strings/numbers.h"
 #include "kernels/format/options.h"
 
 namespace blockscale {
 namespace {
-
-template <typename T>
-absl::StatusOr<T> ParseValue(const std::string& text) {
-  T value{};
-  if constexpr (std::is_enum_v<T>) {
-    return ParseName<T>(text);
-  } else if constexpr (std::is_same_v<T, bool>) {
-    if (!absl::SimpleAtob(text, &value)) return Invalid(Quoted(text), " is not true or false");
-  } else if constexpr (std::is_same_v<T, float>) {
-    if (!absl::SimpleAtof(text, &value)) return Invalid(Quoted(text), " is not a number");
-  } else if (!absl::SimpleAtoi(text, &value)) {
-    return Invalid(Quoted(text), " is not a whole number from 0 to 2^64 - 1");
-  }
-  return value;
-}
 
 template <typename T>
 std::string TextOf(T value) {

@@ -46,20 +46,23 @@ absl::Status CheckPiece(const TensorSpec& piece, int64_t first_row, const Tensor
   return Within("it must be whole blocks of the output (quantize other splits as shards)", status);
 }
 
-Shape JoinedShape(const std::vector<JoinPiece>& pieces, int64_t rows) {
-  const Shape& first = pieces.front().spec.shape;
-  if (pieces.size() == 1) return first;
-  const int64_t columns = ExtentOf(first).columns;
-  const bool same_inner =
-      first.size() > 2 && std::ranges::all_of(pieces, [&](const JoinPiece& piece) {
-        return std::ranges::equal(
-            std::span(piece.spec.shape).subspan(piece.spec.shape.empty() ? 0 : 1),
-            std::span(first).subspan(1));
-      });
-  const int64_t inner_rows = same_inner ? ExtentOf({first.begin() + 1, first.end()}).rows : 0;
-  if (inner_rows == 0 || rows % inner_rows != 0) return {rows, columns};
-  Shape shape = first;
-  shape.front() = rows / inner_rows;
+absl::StatusOr<Shape> JoinedShape(const std::vector<JoinPiece>& pieces, int64_t rows) {
+  Shape shape = pieces.front().spec.shape;
+  if (pieces.size() == 1) return shape;
+  for (const JoinPiece& piece : pieces) {
+    const Shape& own = piece.spec.shape;
+    if (own.size() >= 2 && own.size() == shape.size() &&
+        std::equal(own.begin() + 1, own.end(), shape.begin() + 1))
+      continue;
+    return Invalid("shapes ", ToString(shape), " and ", ToString(own),
+                   " are not rows of one tensor: they need rank 2 or more, and may differ only in "
+                   "dimension 0");
+  }
+  const int64_t inner_rows = ExtentOf({shape.begin() + 1, shape.end()}).rows;
+  shape.front() = 0;
+  for (size_t i = 0; inner_rows == 0 && i < pieces.size(); ++i)
+    shape.front() += pieces[i].spec.shape.front();
+  if (inner_rows != 0) shape.front() = rows / inner_rows;
   return shape;
 }
 
@@ -158,7 +161,7 @@ absl::StatusOr<JoinPlan> PlanJoin(const std::vector<JoinPiece>& pieces,
 
   const Recipe& recipe = pieces.front().spec.recipe.value();
   BS_ASSIGN_OR_RETURN(plan.output.recipe, InLayout(recipe, layout.value_or(recipe.scale_layout)));
-  plan.output.shape = shape ? *shape : JoinedShape(pieces, rows);
+  BS_ASSIGN_OR_RETURN(plan.output.shape, shape ? *shape : JoinedShape(pieces, rows));
   BS_RETURN_IF_ERROR(CheckShape(plan.output.shape));
   if (plan.output.extent().rows != rows) {
     return Invalid("shape ", ToString(plan.output.shape), " does not have the pieces' ", rows,

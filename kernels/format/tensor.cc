@@ -19,19 +19,12 @@ absl::Status WrongSize(const TensorRef& tensor, Part part, int64_t expected) {
 }
 
 absl::Status CheckStridedData(const TensorRef& tensor) {
+  BS_RETURN_IF_ERROR(CheckRowStride(tensor));
   const TensorSpec& spec = tensor.spec;
-  const int64_t least = spec.recipe ? spec.RowBytes() : spec.extent().columns;
-  if (tensor.row_stride < least || tensor.row_stride > kMaxElements) {
-    return Invalid("row stride is ", tensor.row_stride, "; it must be 0, or from ", least,
-                   " to 2^48");
-  }
   const int64_t rows = spec.extent().rows;
-  if (rows != 0 && tensor.row_stride > kMaxElements / rows) {
-    return Invalid(rows, " rows at row stride ", tensor.row_stride,
-                   " overflow the limit of 2^48 elements");
-  }
   const int64_t padded = rows * tensor.Pitch();
-  const int64_t tight = rows == 0 || least == 0 ? 0 : padded - tensor.Pitch() + spec.RowBytes();
+  const int64_t tight =
+      rows == 0 || spec.RowBytes() == 0 ? 0 : padded - tensor.Pitch() + spec.RowBytes();
   const int64_t size = std::ssize(tensor.parts[Part::kData]);
   return size == tight || size == padded ? absl::OkStatus() : WrongSize(tensor, Part::kData, tight);
 }
@@ -78,27 +71,24 @@ absl::StatusOr<Direction> DirectionToRead(const TensorSpec& spec, std::optional<
                  " data");
 }
 
-absl::StatusOr<Shape> GemmShapeOf(const TensorSpec& a, const TensorSpec& b) {
-  for (const auto& [name, operand] : {std::pair{"a", &a}, std::pair{"b", &b}}) {
-    if (!operand->recipe) return Invalid(name, " is ", ToString(*operand), "; quantize it first");
-    if (!operand->recipe->rowwise) return Invalid(name, " has no rowwise data");
-  }
-  if (a.shape.empty() || b.shape.size() != 2) {
-    return Invalid("a has shape ", ToString(a.shape), " and b ", ToString(b.shape),
-                   "; they must be [...,K] and [N,K]");
-  }
-  if (a.shape.back() != b.shape.back()) {
-    return Invalid("K differs: a has shape ", ToString(a.shape), " and b ", ToString(b.shape));
-  }
-  Shape shape = a.shape;
-  shape.back() = b.shape.front();
-  BS_RETURN_IF_ERROR(Within("output", CheckShape(shape)));
-  return shape;
-}
-
 int64_t TensorRef::Pitch() const {
   if (row_stride == 0) return spec.RowBytes();
   return spec.recipe ? row_stride : row_stride * SizeOf(spec.dtype);
+}
+
+absl::Status CheckRowStride(const TensorRef& tensor) {
+  const TensorSpec& spec = tensor.spec;
+  const int64_t least = spec.recipe ? spec.RowBytes() : spec.extent().columns;
+  if (tensor.row_stride < least || tensor.row_stride > kMaxElements) {
+    return Invalid("row stride is ", tensor.row_stride, "; it must be 0, or from ", least,
+                   " to 2^48");
+  }
+  const int64_t rows = spec.extent().rows;
+  if (rows != 0 && tensor.row_stride > kMaxElements / rows) {
+    return Invalid(rows, " rows at row stride ", tensor.row_stride,
+                   " overflow the limit of 2^48 elements");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckTensor(const TensorRef& tensor, std::optional<Direction> only) {

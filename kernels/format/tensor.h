@@ -41,9 +41,6 @@ absl::Status CheckSameMatrix(const TensorSpec& actual, const TensorSpec& expecte
 // The direction that Dequantize reads: the one asked for, or else rowwise if the tensor has it.
 absl::StatusOr<Direction> DirectionToRead(const TensorSpec& spec, std::optional<Direction> asked);
 
-// The shape of a * transpose(b), or why they cannot be multiplied.
-absl::StatusOr<Shape> GemmShapeOf(const TensorSpec& a, const TensorSpec& b);
-
 // A tensor in host memory that someone else owns.
 struct TensorRef {
   TensorSpec spec;
@@ -74,6 +71,9 @@ struct OwnedTensor {
 };
 
 absl::Status CheckBuffers(const TensorSpec& spec, const TensorBuffers& buffers);
+
+// REQUIRES: the row stride is not 0.
+absl::Status CheckRowStride(const TensorRef& tensor);
 
 // Checks the shape, the stride and the size of each part. If `only` is set, the parts of the other
 // direction may be empty.

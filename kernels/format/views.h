@@ -54,11 +54,20 @@ BS_INLINE uint32_t CodeAt(Element element, const Plane& plane, int64_t line, int
   return (plane.data[line * plane.pitch + i / 2] >> (i % 2 * 4)) & 0xF;
 }
 
-// The DequantizeFactor of the block that holds element `i` of a line.
+// The scale of the block that holds element `i` of a line, as BlockScale::stored.
+BS_INLINE uint32_t StoredScaleAt(const Recipe& recipe, const Plane& plane, int64_t line,
+                                 int64_t i) {
+  return LoadScale(plane.map, plane.scales,
+                   ScaleIndex(plane.map, line, i >> BlockShift(recipe.block)));
+}
+
+BS_INLINE float BlockScaleAt(const Recipe& recipe, const Plane& plane, int64_t line, int64_t i) {
+  return DecodeScale(recipe.format, StoredScaleAt(recipe, plane, line, i));
+}
+
+// That block's DequantizeFactor.
 BS_INLINE float FactorAt(const Recipe& recipe, const Plane& plane, int64_t line, int64_t i) {
-  const int64_t block = i >> BlockShift(recipe.block);
-  const uint32_t stored = LoadScale(plane.map, plane.scales, ScaleIndex(plane.map, line, block));
-  return DequantizeFactor(recipe, DecodeScale(recipe.format, stored),
+  return DequantizeFactor(recipe, BlockScaleAt(recipe, plane, line, i),
                           GlobalScaleAt(recipe, plane, line));
 }
 

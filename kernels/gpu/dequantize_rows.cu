@@ -18,14 +18,6 @@ struct Parameters {
 template <bool kFp4>
 using PieceCodes = Words<kFp4 ? 1 : 2>;
 
-// Whether any of four FP8 codes is NaN or Inf.
-BS_DEVICE bool HasNonFinite(const ElementSpec& spec, uint32_t codes) {
-  const uint32_t magnitudes = codes & 0x7F7F7F7F;
-  const uint32_t too_large = magnitudes + (0x7F - spec.max_code) * 0x01010101;
-  const uint32_t negative_zero = codes & ~(magnitudes + 0x7F7F7F7F);
-  return ((spec.unsigned_zero ? negative_zero : too_large) & 0x80808080) != 0;
-}
-
 template <Element kElement, typename Codes>
 BS_DEVICE void DecodeInHardware(const Codes& codes, float (&values)[kLength]) {
   constexpr int kBits = 8 / CodesPerByte(kElement);

@@ -1,6 +1,6 @@
 // The portable GEMM: any pair of formats, widened to fp32 in shared memory and multiplied without
 // matrix units.
-#include "kernels/gpu/launch.cuh"
+#include "kernels/gpu/group_table.cuh"
 
 namespace blockscale::gpu {
 namespace {
@@ -13,38 +13,32 @@ static_assert(kTile * kTile == kThreads * kPerThread * kPerThread);
 
 using Panel = float[kDepth][kTile];
 
-// Zero outside the plane.
-BS_DEVICE void WidenRun(const GemmOperand& operand, int64_t first_line, int64_t first_element,
-                        int run, Panel& panel) {
-  const Plane& plane = operand.plane;
-  const ElementSpec spec = SpecOf(operand.recipe.element);
-  const int64_t line = first_line + run % kTile;
-  const int offset = run / kTile * kRunLength;
-  const int64_t first = first_element + offset;
-  const int64_t count = line < plane.lines ? plane.length - first : 0;
-  const float factor = count > 0 ? FactorAt(operand.recipe, plane, line, first) : 0;
+BS_DEVICE void FillPanel(const GemmOperand& operand, int64_t first_line, int64_t first, int index,
+                         Panel& panel) {
+  const int offset = index / kTile * kRunLength;
+  float run[kRunLength];
+  WidenRun(operand, first_line + index % kTile, first + offset, Scaling::kBlockAndGlobal, run);
   BS_UNROLL
-  for (int i = 0; i < kRunLength; ++i) {
-    panel[offset + i][run % kTile] =
-        i < count ? Decode(spec, CodeAt(operand.recipe.element, plane, line, first + i)) * factor
-                  : 0;
-  }
+  for (int i = 0; i < kRunLength; ++i) panel[offset + i][index % kTile] = run[i];
 }
 
-__global__ void __launch_bounds__(kThreads) GemmTilesKernel(BS_KERNEL_PARAMETER GemmArgs args) {
+__global__ void __launch_bounds__(kThreads)
+    GemmTilesKernel(BS_KERNEL_PARAMETER GroupTable<GemmGroup> groups) {
   __shared__ __align__(16) Panel panels[2];
-  const MatrixView& output = args.output;
-  const int64_t across = CeilDiv(output.columns, kTile);
-  const Extent corner{blockIdx.x / across * kTile, blockIdx.x % across * kTile};
+  const auto& entry = groups.Find(blockIdx.x);
+  const GemmGroup& group = entry.group;
+  const int64_t tile = blockIdx.x - entry.first_tile;
+  const int64_t across = CeilDiv(group.b.lines, kTile);
+  const Extent corner{tile / across * kTile, tile % across * kTile};
   const auto thread = static_cast<int>(threadIdx.x);
   const int row = thread / (kTile / kPerThread) * kPerThread;
   const int column = thread % (kTile / kPerThread) * kPerThread;
   const bool widens_a = thread < kThreads / 2;
 
   float totals[kPerThread][kPerThread] = {};
-  for (int64_t first = 0; first < args.a.plane.length; first += kDepth) {
-    WidenRun(widens_a ? args.a : args.b, widens_a ? corner.rows : corner.columns, first,
-             thread % (kThreads / 2), panels[widens_a ? 0 : 1]);
+  for (int64_t first = 0; first < group.a.depth; first += kDepth) {
+    FillPanel(widens_a ? group.a : group.b, widens_a ? corner.rows : corner.columns, first,
+              thread % (kThreads / 2), panels[widens_a ? 0 : 1]);
     __syncthreads();
     // Summing each panel from zero keeps the error of a long K near that of a short one.
     float sums[kPerThread][kPerThread] = {};
@@ -66,17 +60,20 @@ __global__ void __launch_bounds__(kThreads) GemmTilesKernel(BS_KERNEL_PARAMETER 
   for (int i = 0; i < kPerThread * kPerThread; ++i) {
     const int64_t m = corner.rows + row + i / kPerThread;
     const int64_t n = corner.columns + column + i % kPerThread;
-    if (m >= output.rows || n >= output.columns) continue;
-    StoreValue(output.dtype, output.data, m * output.row_stride + n,
-               totals[i / kPerThread][i % kPerThread]);
+    if (m < group.a.lines && n < group.b.lines)
+      StoreFinished(group.epilogue, m, n, totals[i / kPerThread][i % kPerThread]);
   }
 }
 
 }  // namespace
 
 absl::Status GemmTiles(Stream& stream, const GemmArgs& args) {
-  return Launch(stream, GemmTilesKernel,
-                CeilDiv(args.output.rows, kTile) * CeilDiv(args.output.columns, kTile), args);
+  const auto tiles_of = [](const GemmGroup& group) {
+    return CeilDiv(group.a.lines, kTile) * CeilDiv(group.b.lines, kTile);
+  };
+  BS_ASSIGN_OR_RETURN(const auto groups,
+                      GroupTable<GemmGroup>::Of(stream, *args.workspace, args.groups, tiles_of));
+  return Launch(stream, GemmTilesKernel, groups.tiles(), groups);
 }
 
 }  // namespace blockscale::gpu

@@ -2,6 +2,7 @@
 
 #include "kernels/gpu/gpu_stream.h"
 #include "kernels/gpu/launchers.h"
+#include "kernels/host_tensor.h"
 
 namespace blockscale {
 namespace gpu {
@@ -21,7 +22,7 @@ bool ScansByRows(const AmaxArgs& args) {
          FitsRowKernels(args.input);
 }
 
-void AddKernels(Backend& backend) {
+void AddKernels(Backend& backend, const DeviceProperties& chip) {
   for (const Casts casts : {Casts::kHardware, Casts::kSoftware}) {
     const std::string suffix = casts == Casts::kHardware ? "" : "-soft";
     backend.kernels<QuantizeArgs>().emplace_back(
@@ -36,6 +37,9 @@ void AddKernels(Backend& backend) {
   backend.kernels<AmaxArgs>().emplace_back("gpu-runs", AmaxRuns);
   backend.kernels<MeasureArgs>().emplace_back("gpu-runs", MeasureRuns);
   backend.kernels<MergeArgs>().emplace_back("gpu-runs", MergeRuns);
+  backend.kernels<GemmArgs>().emplace_back("gpu-skinny", GemmSkinny, IsSkinny).accumulator =
+      Accumulator::kFp32AnyOrder;
+  AddVendorGemms(backend, chip);
   backend.kernels<GemmArgs>().emplace_back("gpu-tiles", GemmTiles);
 }
 
@@ -52,10 +56,7 @@ class GpuBackend : public Backend {
         pinned_(
             Allocator(AllocatePinned), [](void* memory) { std::ignore = FreePinned(memory); },
             pooled_bytes) {
-    for (const Format format : kFormats) {
-      if (ScalesNatively(chip, format)) info_.native_formats.insert(format);
-    }
-    AddKernels(*this);
+    AddKernels(*this, chip);
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -96,7 +97,14 @@ absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes) {
   if (const std::string reason = gpu::WhyUnsupported(chip); !reason.empty()) {
     return absl::UnavailableError(absl::StrCat(chip.name, " is not supported: ", reason));
   }
-  return std::make_unique<gpu::GpuBackend>(chip, pooled_bytes);
+  auto backend = std::make_unique<gpu::GpuBackend>(chip, pooled_bytes);
+  // A GPU can be present and still full, held by another process, or under too old a driver.
+  const HostTensor probe = HostTensor::Zeros(DType::kBf16, {1, 1});
+  const absl::Status works =
+      HostOperations(*backend).Amax(probe, {}, Direction::kRowwise, AmaxScope::kTensor).status();
+  if (!works.ok())
+    return absl::UnavailableError(absl::StrCat(chip.name, " cannot be used: ", works.message()));
+  return backend;
 }
 
 }  // namespace blockscale

@@ -5,8 +5,8 @@
 
 namespace blockscale {
 
-// UNAVAILABLE, with the reason, if there is no driver or no supported device. Up to `pooled_bytes`
-// of freed device memory, and as much pinned memory, is kept for reuse.
+// UNAVAILABLE, with the reason, if there is no driver or no device that runs a kernel. Up to
+// `pooled_bytes` of freed device memory, and as much pinned memory, is kept for reuse.
 absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes);
 
 }  // namespace blockscale

@@ -6,12 +6,12 @@
 
 namespace blockscale::gpu {
 
-// Every kernel runs this many threads to a block: whole waves at wave size 32 and 64.
+// The usual number of threads in a block: whole waves at wave size 32 and 64.
 inline constexpr int kThreads = 256;
 
 template <typename Parameters>
 absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks,
-                    Parameters parameters, int shared_bytes = 0) {
+                    const Parameters& parameters, int shared_bytes = 0, int threads = kThreads) {
   auto& gpu = static_cast<GpuStream&>(stream);
   if (blocks > INT32_MAX) return Invalid("the tensor needs more blocks than one launch can have");
   if (shared_bytes > 48 * 1024) {
@@ -20,8 +20,8 @@ absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks,
                                            shared_bytes),
                   "reserving shared memory"));
   }
-  void* pointers[] = {&parameters};
-  return gpu.Check(BS_GPU(LaunchKernel)(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads),
+  void* pointers[] = {const_cast<Parameters*>(&parameters)};
+  return gpu.Check(BS_GPU(LaunchKernel)(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads),
                                         pointers, shared_bytes, gpu.handle()),
                    "launching a kernel");
 }

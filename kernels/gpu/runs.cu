@@ -15,7 +15,9 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads) MergeKernel(BS_KERNEL_PARAMETER MergeArgs args) {
   const Plane& piece = args.piece;
   ForEachRun(piece.untransposed ? Direction::kColumnwise : Direction::kRowwise, piece.lines,
-             piece.length, [&](int64_t line, int64_t first) { MergeRun(args, line, first); });
+             piece.length, [&](int64_t line, int64_t first) {
+               if (!MergeRun(args, line, first)) *args.conflict = 1;
+             });
 }
 
 __global__ void __launch_bounds__(kThreads) MeasureKernel(BS_KERNEL_PARAMETER MeasureArgs args) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <string>
 
+#include "kernels/cuda/cuda_kernels.h"
 #include "kernels/format/recipe.h"
 
 #ifdef __CUDACC__
@@ -38,9 +39,15 @@ inline std::string WhyUnsupported(const DeviceProperties& chip) {
   return chip.major >= 8 ? "" : "it needs compute capability 8.0 or later";
 }
 
-inline bool ScalesNatively(const DeviceProperties& chip, Format format) {
-  return format == Format::kFp8Block ? chip.major == 9
-                                     : chip.major >= 10 && format != Format::kMxfp4;
+// The GEMM kernels that go between the shared small-M one and the shared portable one.
+inline void AddVendorGemms(Backend& backend, const DeviceProperties& chip) {
+  cuda::AddCublasLtKernels(backend, chip.major);
+  if (chip.major != 9) return;
+  auto& hopper = backend.kernels<GemmArgs>().emplace_back("hopper-wgmma", cuda::HopperGemm,
+                                                          cuda::SuitsHopperGemm);
+  hopper.accumulator = Accumulator::kNarrowPer128;
+  hopper.scales_natively = true;
+  hopper.only_if_named = true;
 }
 
 #if defined(__CUDACC__) || defined(BLOCKSCALE_EMULATOR)
@@ -124,7 +131,7 @@ BS_DEVICE float2 DecodePair([[maybe_unused]] uint32_t codes) {
   return {};
 }
 
-// To two bf16 or fp16, the first in the low half. REQUIRES: neither is NaN.
+// To two bf16 or fp16, the first in the low half. A NaN stays one, of any bits.
 template <DType kDType>
 BS_DEVICE uint32_t NarrowPair(float2 values) {
   if constexpr (kDType == DType::kBf16) {
@@ -134,6 +141,32 @@ BS_DEVICE uint32_t NarrowPair(float2 values) {
     const __half2_raw pair = __float22half2_rn(values);
     return pair.x | (uint32_t{pair.y} << 16);
   }
+}
+
+BS_DEVICE uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
+#ifdef BLOCKSCALE_EMULATOR
+  return emulator::MultiplyBf16Pairs(a, b);
+#else
+  uint32_t product = 0;  // Adding -0 changes nothing, and sm_80 has no plain multiply.
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  return product;
+#endif
+}
+
+// sums[16 x 8] += a[16 x 16] * transpose(b[8 x 16]), in bf16 pairs spread over 32 lanes, all of
+// which call it. Lane 4g + t holds pairs t and t + 4 of b's line g, and of a's lines g and g + 8 as
+// {g, g + 8, g, g + 8}; and columns 2t and 2t + 1 of the sums' rows g and g + 8.
+BS_DEVICE void MultiplyAdd16x8x16(const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high,
+                                  float (&sums)[4]) {
+#ifdef BLOCKSCALE_EMULATOR
+  emulator::MultiplyAdd16x8x16({a[0], a[1], a[2], a[3], b_low, b_high}, sums);
+#else
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+#endif
 }
 
 #endif

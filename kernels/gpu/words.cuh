@@ -115,6 +115,14 @@ BS_DEVICE float AmaxOf(const Values& values, float largest, NonFiniteRule rule, 
   return amax;
 }
 
+// Whether any of four FP8 codes is NaN or Inf.
+BS_DEVICE bool HasNonFinite(const ElementSpec& spec, uint32_t codes) {
+  const uint32_t magnitudes = codes & 0x7F7F7F7F;
+  const uint32_t too_large = magnitudes + (0x7F - spec.max_code) * 0x01010101;
+  const uint32_t negative_zero = codes & ~(magnitudes + 0x7F7F7F7F);
+  return ((spec.unsigned_zero ? negative_zero : too_large) & 0x80808080) != 0;
+}
+
 BS_DEVICE float LargestMagnitude(const float (&run)[kRunLength]) {
   uint32_t largest = 0;
   BS_UNROLL

@@ -147,31 +147,36 @@ absl::Status Measure(Stream&, const MeasureArgs& args) {
 }
 
 absl::Status Merge(Stream&, const MergeArgs& args) {
-  return ForEachRun(args.piece.lines, args.piece.length,
-                    [&](int64_t line, int64_t first) { MergeRun(args, line, first); });
+  return ForEachRun(args.piece.lines, args.piece.length, [&](int64_t line, int64_t first) {
+    if (!MergeRun(args, line, first)) *args.conflict = 1;
+  });
 }
 
-absl::StatusOr<std::vector<float>> Widen(Stream& stream, const GemmOperand& operand) {
-  const Plane& plane = operand.plane;
-  std::vector<float> values(plane.lines * plane.length);
-  const MatrixView output{DType::kFp32, plane.lines, plane.length, plane.length,
-                          reinterpret_cast<uint8_t*>(values.data())};
-  BS_RETURN_IF_ERROR(Dequantize(stream, {operand.recipe, plane, output}));
+// Whole runs for each line.
+std::vector<float> Widen(const GemmOperand& operand) {
+  const int64_t pitch = RoundUp(operand.depth, kRunLength);
+  std::vector<float> values(operand.lines * pitch);
+  for (int64_t i = 0; i < std::ssize(values); i += kRunLength) {
+    float run[kRunLength];
+    WidenRun(operand, i / pitch, i % pitch, Scaling::kBlockAndGlobal, run);
+    std::copy_n(run, kRunLength, &values[i]);
+  }
   return values;
 }
 
 // Sums in fp64.
 absl::Status Gemm(Stream& stream, const GemmArgs& args) {
-  BS_ASSIGN_OR_RETURN(const std::vector<float> a, Widen(stream, args.a));
-  BS_ASSIGN_OR_RETURN(const std::vector<float> b, Widen(stream, args.b));
-  const int64_t depth = args.a.plane.length;
-  const MatrixView& output = args.output;
-  for (int64_t m = 0; m < output.rows; ++m) {
-    if (stream.cancelled()) return absl::CancelledError("the call was cancelled");
-    for (int64_t n = 0; n < output.columns; ++n) {
-      double sum = 0;
-      for (int64_t k = 0; k < depth; ++k) sum += double{a[m * depth + k]} * b[n * depth + k];
-      StoreValue(output.dtype, output.data, m * output.row_stride + n, static_cast<float>(sum));
+  for (const GemmGroup& group : args.groups) {
+    const std::vector<float> a = Widen(group.a);
+    const std::vector<float> b = Widen(group.b);
+    const int64_t depth = RoundUp(group.a.depth, kRunLength);
+    for (int64_t m = 0; m < group.a.lines; ++m) {
+      if (stream.cancelled()) return absl::CancelledError("the call was cancelled");
+      for (int64_t n = 0; n < group.b.lines; ++n) {
+        double sum = 0;
+        for (int64_t k = 0; k < depth; ++k) sum += double{a[m * depth + k]} * b[n * depth + k];
+        StoreFinished(group.epilogue, m, n, static_cast<float>(sum));
+      }
     }
   }
   return absl::OkStatus();

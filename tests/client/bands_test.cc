@@ -1,7 +1,7 @@
 // Whatever the band size, the client's results are those of the whole tensor at once.
 #include <cmath>
 
-#include "kernels/self_test.h"
+#include "kernels/gemm_oracle.h"
 #include "tests/server/test_server.h"
 
 namespace blockscale {
@@ -58,22 +58,65 @@ TEST_F(Bands, QuantizeDequantizeAndRelayoutEqualTheReference) {
   EXPECT_GT(rpcs, 300 * 10) << "the cases were hardly cut";
 }
 
-TEST_F(Bands, GemmIsCutInEveryDimension) {
-  for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
+absl::StatusOr<HostTensor> GemmThrough(const Client& client, const HostGemm& gemm,
+                                       const std::vector<std::string>& resident_b = {}) {
+  const TensorSpec spec = Must(gemm.Output());
+  HostTensor output = HostTensor::Zeros(spec.dtype, spec.shape, gemm.output_gap);
+  GemmSettings settings{.options = gemm.options, .output_row_stride = RefOf(output).row_stride};
+  if (gemm.c) settings.c = RefOf(*gemm.c);
+  if (gemm.bias) settings.bias = RefOf(*gemm.bias);
+  std::vector<TensorRef> b(gemm.b.size());
+  std::ranges::transform(gemm.b, b.begin(),
+                         [](const HostQuantized& tensor) { return RefOf(tensor); });
+  const TensorRef a = gemm.a ? RefOf(*gemm.a) : RefOf(gemm.plain_a);
+  BS_RETURN_IF_ERROR(resident_b.empty()
+                         ? client.Gemm(a, b, settings, output.bytes)
+                         : client.GemmResident(a, resident_b, settings, output.bytes));
+  return output;
+}
+
+TEST_F(Bands, AnyGemmIsWithinItsBoundAndLeavesNothingResident) {
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
     Random random(seed);
-    const int64_t depth = seed == 0 ? 2880 : Below(random, 900);
-    const auto operand = [&] {
-      Recipe recipe = RandomRecipe(random);
-      recipe.rowwise = true;
-      return Must(Reference().Quantize(Normal({Below(random, 200), depth}), recipe));
-    };
-    const HostQuantized a = operand();
-    const HostQuantized b = operand();
-    const HostTensor expected = Must(Reference().Gemm(a, b, DType::kFp32));
-    HostTensor actual = Constant(expected.shape, NAN, DType::kFp32);
-    Must(AnyClient(random).Gemm(RefOf(a), RefOf(b), DType::kFp32, actual.bytes));
-    EXPECT_LT(RelativeError(actual, expected), 1e-5) << "seed " << seed;
+    const HostGemm gemm = RandomGemm(random);
+    const Client client = AnyClient(random);
+    std::vector<std::string> handles;
+    for (size_t i = 0; seed % 4 == 0 && i < gemm.b.size(); ++i)
+      handles.push_back(Must(client.Upload(RefOf(gemm.b[i]))));
+    EXPECT_EQ(GemmOracle(gemm).Check(Must(GemmThrough(client, gemm, handles)),
+                                     Accumulator::kFp32Panels, 1e-5),
+              absl::OkStatus())
+        << "seed " << seed;
+    for (const std::string& handle : handles) Must(client.Release(handle));
+    EXPECT_EQ(Must(client.DescribeServer()).resident_bytes(), 0);
   }
+}
+
+TEST_F(Bands, AnAWithARecipeIsMultipliedAsIfQuantizedWhole) {
+  const Recipe recipe = RecipeOf("format=nvfp4 columnwise=transposed rht=true stochastic-seed=2");
+  const HostTensor a = Normal({600, 600});
+  for (const Direction direction : kDirections) {
+    HostGemm gemm{
+        Must(Reference().Quantize(a, recipe)),
+        {Must(Reference().Quantize(
+            Normal(direction == Direction::kRowwise ? Shape{20, 600} : Shape{600, 20}), recipe))},
+        {.a_direction = direction, .b_direction = direction, .dtype = DType::kFp32},
+        a};
+    const HostTensor expected = Must(GemmThrough(server_.NewClient(), gemm));
+    gemm.a.reset();
+    gemm.options.a_recipe = recipe;
+    EXPECT_TRUE(Same(Must(GemmThrough(server_.NewClient(), gemm)), expected));
+    EXPECT_LT(RelativeError(Must(GemmThrough(server_.NewClient(20000), gemm)), expected), 1e-6);
+  }
+}
+
+TEST_F(Bands, ABusyServerIsAskedAgain) {
+  TestServer narrow({.workers = 1, .max_queued_calls = 0});
+  const HostTensor input = Normal({512, 1024});
+  const HostQuantized expected = Must(Reference().Quantize(input, RecipeOf("format=mxfp8")));
+  OwnedTensor output = OwnedTensor::Zeros(RefOf(expected).spec);
+  Must(narrow.NewClient(10000).Quantize(RefOf(input), expected.recipe, output.Buffers()));
+  EXPECT_TRUE(Same(ToHost(output.Ref()), expected));
 }
 
 TEST_F(Bands, DefaultBandsFitGrpcsDefaultLimitAtAnyShape) {

@@ -201,6 +201,25 @@ TEST_F(Shards, RowShardsGatherInBothDirectionsIntoAnyLayout) {
   EXPECT_EQ(Must(server_.NewClient().DescribeServer()).resident_bytes(), 0);
 }
 
+TEST_F(Shards, ShardsCastWithTheirOwnMaximaDoNotJoin) {
+  const Client client = server_.NewClient();
+  for (const char* recipe :
+       {"format=mxfp8", "format=mxfp4", "format=fp8-block scale-layout=deepgemm-packed"}) {
+    const Split split{
+        TensorOf(DType::kBf16, {1, 4}, {100, 100, 1, 1}), RecipeOf(recipe), {0, 2, 4}};
+    const auto cast = [&](size_t i) {
+      const Maxima own =
+          Must(client.ShardAmax(split.ElementsAt(i), split.ShardAt(i), split.recipe));
+      return Must(client.QuantizeShard(split.ElementsAt(i), split.ShardAt(i), split.recipe, own))
+          .tensor;
+    };
+    const OwnedTensor pieces[] = {cast(0), cast(1)};
+    EXPECT_THAT(Join(client, {{pieces[0].spec, 0}, {pieces[1].spec, 0}},
+                     {pieces[0].Ref(), pieces[1].Ref()}),
+                RefusedFor("piece 1 overlaps"));
+  }
+}
+
 TEST_F(Shards, AJoinThatWouldChangeValuesIsRefused) {
   const HostTensor whole = Normal({64, 64});
   EXPECT_THAT(Gather(whole, RecipeOf("format=nvfp4"), {0, 1, 64}, ScaleLayout::kCompact, false),
@@ -210,7 +229,10 @@ TEST_F(Shards, AJoinThatWouldChangeValuesIsRefused) {
               RefusedFor("multiples of 32"));
   const TensorSpec piece = TensorSpec::Quantized(RecipeOf("format=mxfp8"), {2, 64});
   EXPECT_THAT(PlanJoin({{piece}, {piece, 3}}, {}, {}), RefusedFor("no piece holds rows 2 to 3"));
-  EXPECT_THAT(PlanJoin({{piece}, {piece.WithExtent({2, 32})}}, {}, {}), RefusedFor("64 columns"));
+  EXPECT_THAT(PlanJoin({{piece}, {piece.WithExtent({2, 32})}}, {}, Shape{4, 64}),
+              RefusedFor("64 columns"));
+  const TensorSpec vector = TensorSpec::Quantized(RecipeOf("format=mxfp8"), {64});
+  EXPECT_THAT(PlanJoin({{vector}, {vector}}, {}, {}), RefusedFor("not rows of one tensor"));
   EXPECT_THAT(
       PlanJoin({{piece}, {TensorSpec::Quantized(RecipeOf("format=mxfp8 element=e5m2"), {2, 64})}},
                {}, {}),

@@ -185,5 +185,5 @@ def test_gemm_operands(weights):
     succeeds("quantize", "x", "-o", "xq", "--format", "mxfp8")
     succeeds("quantize", "in.safetensors", "-o", "q", "--format", "mxfp8")
     refused("gemm", "xq", "q", "-o", "out", naming="choose one, as in --b 'v'")
-    refused("gemm", "xq", "q", "--b", "u", "-o", "out", naming="no quantized tensor called 'u'")
+    refused("gemm", "xq", "q", "--b", "u", "-o", "out", naming="tensor called 'u'")
     refused("gemm", "xq", "q", "--b", "v", "-o", "out", naming="tensors 'x' and 'v': K differs")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import BIN, ROOT, normal, succeeds
+from conftest import BIN, ROOT, blockscale, normal, succeeds
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -116,7 +117,7 @@ def test_scalars_vectors_and_empty_tensors():
 
 
 def test_a_tensor_larger_than_a_message_through_a_server(start_server):
-    server = start_server("--max-message-bytes", "4MiB")
+    server = start_server("--device", "cpu", "--max-message-bytes", "4MiB")
     save_file({"a": normal(1500, 2880), "b": normal(700, 2880)}, "in")
     remote = ("--server", server.address)
     succeeds("quantize", "in", "-o", "a", "--format", "mxfp8", "--tensors", "a", *remote)
@@ -129,8 +130,8 @@ def test_a_tensor_larger_than_a_message_through_a_server(start_server):
     )
     back = load_file("back")
     assert sqnr(load_file("product")["output"], back["a"].astype(np.float64) @ back["b"].T) > 100
-    assert report["rpcs"] > 2
-    assert f'{{code="OK",format="nvfp4",method="Gemm"}} {report["rpcs"] - 1}\n' in server.metrics()
+    counts = re.findall(r'requests_total.*method="Gemm"} (\d+)', server.metrics())
+    assert report["kernel"].startswith("cpu-") and int(counts[0]) > 1
 
 
 def test_join_and_relayout_equal_quantizing_the_whole():
@@ -145,6 +146,97 @@ def test_join_and_relayout_equal_quantizing_the_whole():
     assert Path("compact").read_bytes() == Path("whole").read_bytes()
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "mxfp8 --columnwise untransposed --stochastic-seed 3",
+        "nvfp4 --columnwise transposed --global-scale row",
+        "fp8-block --block 128x128",
+    ],
+)
+def test_flat_shards_cast_and_join_into_the_whole(recipe):
+    whole = normal(3, 50, 2880)
+    options = ["--format", *recipe.split()]
+    save_file({"w": whole.astype(np.float16)}, "whole")
+    succeeds("quantize", "whole", "-o", "expected", *options)
+    cuts = [0, 1001, 300007, whole.size]
+    shards = [
+        ["--whole-shape", "3x50x2880", "--start", start, "--model-dtype", "fp16"]
+        for start in cuts[:3]
+    ]
+    for i, shard in enumerate(shards):
+        save_file({"w": whole.ravel()[cuts[i] : cuts[i + 1]]}, f"in{i}")
+        succeeds("amax", f"in{i}", "-o", f"max{i}", *options, *shard)
+    for i, shard in enumerate(shards):
+        succeeds(
+            "quantize",
+            f"in{i}",
+            "-o",
+            f"q{i}",
+            *options,
+            *shard,
+            *(f"--maxima=max{j}" for j in range(3)),
+        )
+    succeeds("join", "q2", "q0", "q1", "-o", "joined")
+    assert Path("joined").read_bytes() == Path("expected").read_bytes()
+    assert "no shard holds elements 0 to 1001" in blockscale("join", "q1", "q2", "-o", "x").stderr
+    assert "is a shard" in blockscale("dequantize", "q1", "-o", "x").stderr
+
+
+def test_rht_row_shards_share_their_maxima():
+    whole = normal(64, 48)
+    options = ("--format", "nvfp4", "--columnwise", "transposed", "--rht")
+    for name, rows in {"top": whole[:16], "bottom": whole[16:], "whole": whole}.items():
+        save_file({"w": rows}, name)
+        succeeds("amax", name, "-o", f"{name}.max", *options)
+    for name in ("top", "bottom"):
+        succeeds(
+            "quantize",
+            name,
+            "-o",
+            name,
+            "--force",
+            *options,
+            "--maxima",
+            "top.max",
+            "--maxima",
+            "bottom.max",
+        )
+    succeeds("quantize", "whole", "-o", "expected", *options)
+    succeeds("join", "top", "bottom", "-o", "joined")
+    assert Path("joined").read_bytes() == Path("expected").read_bytes()
+
+
+def test_gemm_options():
+    x, bias, c = normal(7, 96), normal(3, 40), normal(7, 40)
+    save_file({"x": x}, "x")
+    save_file({"c": c}, "c")
+    save_file({"w": normal(3, 40, 96), "bias": bias}, "w")
+    succeeds("quantize", "w", "-o", "wq", "--format", "mxfp4", "--tensors", "w")
+    succeeds("quantize", "x", "-o", "xq", "--format", "mxfp8", "--columnwise", "transposed")
+    for name in "wx":
+        succeeds("dequantize", f"{name}q", "-o", f"{name}.back")
+    experts = np.repeat([0, 2], [2, 5])
+    w, rounded_x = load_file("w.back")["w"][experts], load_file("x.back")["x"]
+
+    def gemm(*arguments):
+        succeeds("gemm", *arguments, "-o", "out", "--force", "--dtype", "fp32", "--device", "cpu")
+        return load_file("out")["output"]
+
+    grouped = ("x", "wq", "--group-rows", "2,0,5")
+    assert sqnr(gemm(*grouped), np.einsum("mk,mnk->mn", x, w)) > 100
+    full = gemm(
+        *grouped, "--format", "mxfp8", "--alpha", "-2", "--c", "c", "--beta", "0.5", "--bias", "wq"
+    )
+    assert sqnr(full, -2 * np.einsum("mk,mnk->mn", rounded_x, w) + 0.5 * c + bias[experts]) > 100
+    assert (
+        sqnr(
+            gemm("xq", "xq", "--a-direction", "columnwise", "--b-direction", "columnwise"), x.T @ x
+        )
+        > 25
+    )
+
+
 def test_info_and_describe():
     assert json.loads(succeeds("info", "--json", "--device", "cpu"))["device"] == "cpu"
     texts = {
@@ -153,6 +245,8 @@ def test_info_and_describe():
     }
     (text,) = texts
     assert "U8 [128,90], 11520 bytes" in text
+    plan = json.loads(succeeds("describe", "--format", "mxfp4", "--shape", "1x32", "--json"))
+    assert (plan["native_scaling"], plan["peers"][0]["accepts"]) == (False, False)
     assert "no: K = 2880 is not a multiple of 128" in text
 
 

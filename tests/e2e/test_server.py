@@ -55,6 +55,15 @@ def test_without_a_gpu_cuda_is_refused_and_auto_takes_the_cpu(start_server, monk
     assert '"event":"no_gpu"' in server.log.read_text()
 
 
+def test_a_kernel_can_be_named(start_server):
+    assert "is not one of this device's" in fails("--device", "cpu", "--kernel", "hopper-wgmma")
+    slowest = json.loads(succeeds("info", "--json", "--device", "cpu"))["kernels"][0]["names"][-1]
+    server = start_server("--device", "cpu", "--kernel", slowest)
+    assert slowest in succeeds(
+        "describe", "--format", "mxfp8", "--shape", "1x1", "--server", server.address
+    )
+
+
 def test_a_port_in_use_is_an_error(server):
     assert "cannot listen" in fails("--listen", server.address, "--metrics-listen", "off")
     assert "cannot serve metrics" in fails(

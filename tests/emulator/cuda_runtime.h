@@ -44,14 +44,47 @@ using __nv_bfloat162_raw = __half2_raw;
 
 inline void __syncthreads() { emulator::Barrier(); }
 
+inline void __syncwarp() { emulator::ExchangeInWave({}); }
+
 template <typename T>
-T __shfl_xor_sync(uint32_t /*members*/, T value, int lane_mask) {
-  uint64_t bits = 0;
-  memcpy(&bits, &value, sizeof value);
-  bits = emulator::ShuffleXor(bits, lane_mask);
-  memcpy(&value, &bits, sizeof value);
+T __shfl_sync(uint32_t /*members*/, T value, unsigned lane) {
+  emulator::LaneWords words{};
+  memcpy(words.data(), &value, sizeof value);
+  memcpy(&value, emulator::ExchangeInWave(words)[lane % warpSize].data(), sizeof value);
   return value;
 }
+
+template <typename T>
+T __shfl_xor_sync(uint32_t members, T value, int lane_mask) {
+  return __shfl_sync(members, value, threadIdx.x ^ lane_mask);
+}
+
+namespace emulator {
+
+inline float2 Widened(uint32_t pair) {
+  return {blockscale::FromBf16(pair), blockscale::FromBf16(pair >> 16)};
+}
+
+inline uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
+  return blockscale::ToBf16(Widened(a).x * Widened(b).x) |
+         uint32_t{blockscale::ToBf16(Widened(a).y * Widened(b).y)} << 16;
+}
+
+// mma.m16n8k16, with the fragment layouts of the PTX manual. `own` is a's four words, then b's two.
+inline void MultiplyAdd16x8x16(const LaneWords& own, float (&sums)[4]) {
+  const unsigned lane = threadIdx.x % 32;
+  const LaneWords* const lanes = ExchangeInWave(own) + (threadIdx.x % warpSize - lane);
+  for (unsigned i = 0; i < 4; ++i) {
+    const unsigned column = lane % 4 * 2 + i % 2;
+    for (unsigned pair = 0; pair < 8; ++pair) {
+      const float2 a = Widened(lanes[lane / 4 * 4 + pair % 4][pair / 4 * 2 + i / 2]);
+      const float2 b = Widened(lanes[column * 4 + pair % 4][4 + pair / 4]);
+      sums[i] += a.x * b.x + a.y * b.y;
+    }
+  }
+}
+
+}  // namespace emulator
 
 template <typename T>
 void atomicAdd(T* address, T value) {
@@ -114,8 +147,8 @@ inline constexpr int cudaFuncAttributeMaxDynamicSharedMemorySize = 8;
 struct cudaDeviceProp {
   char name[16] = "emulator";
   size_t totalGlobalMem = size_t{1} << 30;
-  int major = 9;
-  int multiProcessorCount = 1;
+  int major = emulator::major;
+  int multiProcessorCount = 2;
 };
 
 namespace emulator {
@@ -159,7 +192,7 @@ inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*device*/)
 inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
   if (bytes > cudaDeviceProp{}.totalGlobalMem || posix_memalign(memory, 256, bytes) != 0)
     return cudaErrorMemoryAllocation;
-  memset(*memory, 0xFF, bytes);
+  memset(*memory, 0xFF, std::min(bytes, size_t{1} << 20));
   return cudaSuccess;
 }
 inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
@@ -209,7 +242,7 @@ inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_
 
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, int /*attribute*/, int bytes) {
-  return bytes <= 64 * 1024 ? cudaSuccess : cudaErrorInvalidValue;
+  return bytes <= 227 * 1024 ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 template <typename Parameters>

@@ -14,15 +14,14 @@ namespace context = boost::context;
 
 constexpr size_t kStackBytes = size_t{128} << 10;
 
-enum class State : uint8_t { kReady, kAtBarrier, kAtShuffle, kDone };
+enum class State : uint8_t { kReady, kAtBarrier, kAtExchange, kWaiting, kDone };
 
 struct Thread {
   context::fiber own;        // Valid while it is suspended.
   context::fiber scheduler;  // Valid while it runs.
   State state = State::kDone;
-  uint64_t offered = 0;
-  uint64_t received = 0;
-  int lane_mask = 0;
+  LaneWords offered{};
+  const std::function<bool()>* ready = nullptr;
 };
 
 // Fibers are costly to make, so each lives on and runs one kernel after another.
@@ -33,6 +32,7 @@ std::vector<Thread>& Threads() {
 
 const std::function<void()>* running_kernel = nullptr;
 std::vector<uint8_t> shared_memory;
+LaneWords exchanged[64];
 
 void Suspend(State state) {
   Thread& self = Threads()[position.thread.x];
@@ -60,30 +60,41 @@ bool AllIn(std::span<Thread> threads, State state) {
   return std::ranges::all_of(threads, [&](const Thread& thread) { return thread.state == state; });
 }
 
-// Runs a wave until it needs the rest of the block.
-void RunWave(std::span<Thread> wave, unsigned first, bool backwards) {
-  for (;;) {
-    for (unsigned i = 0; i < wave.size(); ++i)
-      Resume(first + (backwards ? wave.size() - 1 - i : i));
-    if (!AllIn(wave, State::kAtShuffle)) return;
-    for (size_t lane = 0; lane < wave.size(); ++lane) {
-      const size_t partner = lane ^ wave[lane].lane_mask;
-      wave[lane].received = wave[partner < wave.size() ? partner : lane].offered;
+void MakeReady(std::span<Thread> threads) {
+  for (Thread& thread : threads) thread.state = State::kReady;
+}
+
+// Runs a wave until it needs the rest of the block. Returns whether any thread ran.
+bool RunWave(std::span<Thread> wave, unsigned first, bool backwards) {
+  for (bool ran = false;;) {
+    for (unsigned i = 0; i < wave.size(); ++i) {
+      const unsigned lane = backwards ? wave.size() - 1 - i : i;
+      const Thread& thread = wave[lane];
+      if (thread.state != State::kReady && !(thread.state == State::kWaiting && (*thread.ready)()))
+        continue;
+      Resume(first + lane);
+      ran = true;
     }
+    if (!AllIn(wave, State::kAtExchange)) return ran;
+    std::ranges::transform(wave, exchanged, &Thread::offered);
+    MakeReady(wave);
   }
 }
 
 void RunBlock(std::span<Thread> block, bool backwards) {
   const unsigned waves = block.size() / wave_size;
-  do {
+  MakeReady(block);
+  while (!AllIn(block, State::kDone)) {
+    bool ran = false;
     for (unsigned i = 0; i < waves; ++i) {
       const unsigned first = (backwards ? waves - 1 - i : i) * wave_size;
-      RunWave(block.subspan(first, wave_size), first, backwards);
+      ran = RunWave(block.subspan(first, wave_size), first, backwards) || ran;
     }
-  } while (AllIn(block, State::kAtBarrier));
-  if (AllIn(block, State::kDone)) return;
-  std::fputs("emulator: threads diverged at a barrier or shuffle\n", stderr);
-  std::abort();
+    if (AllIn(block, State::kAtBarrier)) MakeReady(block);
+    if (ran) continue;
+    std::fputs("emulator: threads wait at a barrier or shuffle that others never reach\n", stderr);
+    std::abort();
+  }
 }
 
 }  // namespace
@@ -103,12 +114,15 @@ void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
 
 void Barrier() { Suspend(State::kAtBarrier); }
 
-uint64_t ShuffleXor(uint64_t value, int lane_mask) {
-  Thread& self = Threads()[position.thread.x];
-  self.offered = value;
-  self.lane_mask = lane_mask;
-  Suspend(State::kAtShuffle);
-  return self.received;
+void WaitUntil(const std::function<bool()>& ready) {
+  Threads()[position.thread.x].ready = &ready;
+  Suspend(State::kWaiting);
+}
+
+const LaneWords* ExchangeInWave(const LaneWords& offered) {
+  Threads()[position.thread.x].offered = offered;
+  Suspend(State::kAtExchange);
+  return exchanged;
 }
 
 uint8_t* DynamicSharedMemory() { return shared_memory.data(); }

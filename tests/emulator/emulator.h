@@ -2,6 +2,7 @@
 // logic, indexing and barriers; it says nothing of a real chip's instructions or speed.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 
@@ -19,7 +20,11 @@ struct Position {
 };
 
 inline Position position;
+
+// The chip and software to imitate.
 inline int wave_size = 32;
+inline int major = 9;
+inline bool has_cublaslt = true;
 
 // Threads run in the opposite order in every other block, so a missing barrier shows whichever way
 // the data flows. Aborts if some threads wait at a barrier or shuffle that others never reach.
@@ -27,7 +32,12 @@ void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
              const std::function<void()>& kernel);
 
 void Barrier();
-uint64_t ShuffleXor(uint64_t value, int lane_mask);
+// Lets other threads run, until `ready`. Aborts if no thread can go on.
+void WaitUntil(const std::function<bool()>& ready);
+
+// Every lane of the wave offers some words, and gets those of all lanes until its next call here.
+using LaneWords = std::array<uint32_t, 6>;
+const LaneWords* ExchangeInWave(const LaneWords& offered);
 
 // Exactly the launch's size, and filled with junk before each block.
 uint8_t* DynamicSharedMemory();

@@ -1,4 +1,4 @@
-// Runs the device suites on the emulated GPU. Usage: emulator_test [gtest flags] WAVE_SIZE
+// Runs the device suites on the emulated GPU. Usage: emulator_test [gtest flags] WAVE_SIZE MAJOR
 #include "kernels/gpu/gpu_backend.h"
 #include "tests/emulator/emulator.h"
 #include "tests/kernels/device.h"
@@ -10,6 +10,8 @@ Backend& DeviceUnderTest() {
   return *backend;
 }
 
+bool IsEmulated() { return true; }
+
 const std::string& OnlyKernel() {
   static const std::string none;
   return none;
@@ -19,6 +21,9 @@ const std::string& OnlyKernel() {
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  emulator::wave_size = argc > 1 && std::string(argv[1]) == "64" ? 64 : 32;
+  if (argc == 3) {
+    emulator::wave_size = std::stoi(argv[1]);
+    emulator::major = std::stoi(argv[2]);
+  }
   return RUN_ALL_TESTS();
 }

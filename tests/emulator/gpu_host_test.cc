@@ -35,7 +35,14 @@ TEST(GpuHost, RunningOutOfMemoryDoesNotBreakTheDevice) {
   EXPECT_FALSE(backend->broken());
 }
 
-TEST(GpuHost, AStickyErrorDoes) {
+TEST(GpuHost, ADeviceThatCannotRunAKernelIsUnavailable) {
+  emulator::sticky_error = cudaErrorIllegalAddress;
+  const auto backend = NewGpuBackend(0);
+  emulator::sticky_error = cudaSuccess;
+  EXPECT_THAT(backend.status(), Refused(absl::StatusCode::kUnavailable, "cannot be used"));
+}
+
+TEST(GpuHost, AStickyErrorBreaksTheDevice) {
   const auto backend = Must(NewGpuBackend(0));
   emulator::sticky_error = cudaErrorIllegalAddress;
   const auto result =

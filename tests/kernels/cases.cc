@@ -1,5 +1,7 @@
 #include "tests/kernels/cases.h"
 
+#include <numeric>
+
 #include "kernels/format/band.h"
 
 namespace blockscale {
@@ -54,6 +56,96 @@ HostTensor RandomInput(Random& random, const Recipe& recipe, const Shape& shape)
   return SampleTensor(random, AnyOf<DType>(random), shape, values, gap);
 }
 
+namespace {
+
+// Most pairs are of one format, which is what the tensor-core kernels take.
+Recipe OperandRecipe(Random& random, std::optional<Format> format, Direction direction, bool rht) {
+  for (;;) {
+    const Recipe recipe = RandomRecipe(random);
+    const bool transformed = recipe.rht && direction == Direction::kColumnwise;
+    if (recipe.format == format.value_or(recipe.format) && Has(recipe, direction) &&
+        transformed == rht)
+      return recipe;
+  }
+}
+
+// Lines differ in size, so that a scale taken from the wrong one shows.
+HostTensor OperandValues(Random& random, DType dtype, const Shape& shape, int64_t gap = 0) {
+  HostTensor tensor = SampleTensor(random, dtype, shape, Values::kNormal, gap);
+  const auto [rows, columns] = ExtentOf(shape);
+  for (int64_t i = 0; i < rows * columns; ++i) {
+    const int64_t row = i / columns;
+    const int64_t column = i % columns;
+    tensor.Set(row, column,
+               std::ldexp(tensor.At(row, column),
+                          static_cast<int>((row + row / 128 + column / 16 + column / 128) % 3)));
+  }
+  return tensor;
+}
+
+}  // namespace
+
+HostGemm RandomGemm(Random& random) {
+  HostGemm gemm;
+  GemmOptions& options = gemm.options;
+  const auto sometimes = [&](int one_in) { return random() % one_in == 0; };
+  const bool rht = sometimes(16);
+  const std::optional<Format> format = rht            ? Format::kNvfp4
+                                       : sometimes(3) ? std::nullopt
+                                                      : std::optional(AnyOf<Format>(random));
+  if (rht || sometimes(5)) options.a_direction = Direction::kColumnwise;
+  if (rht || sometimes(5)) options.b_direction = Direction::kColumnwise;
+  options.dtype = sometimes(2) ? DType::kFp32 : AnyOf<DType>(random);
+
+  const Extent limits[] = {{16, 200}, {16, 70}, {70, 70}, {300, 40}, {40, 300}};
+  const Extent limit = limits[random() % std::size(limits)];
+  const auto size = [&](int64_t most) { return ExtentOf(RandomShape(random, {1, most})).columns; };
+  const int64_t depth = size(limit.rows == 16 && sometimes(4) ? 2500 : 420);
+  const int64_t columns = size(limit.columns);
+  int64_t rows = size(limit.rows);
+  if (sometimes(4)) {
+    options.group_rows.resize(1 + random() % 4);
+    for (int64_t& count : options.group_rows) count = sometimes(4) ? 0 : size(limit.rows / 2);
+    rows = std::reduce(options.group_rows.begin(), options.group_rows.end());
+  }
+
+  const auto quantized = [&](const Recipe& recipe, Direction direction, Shape shape) {
+    if (direction == Direction::kColumnwise) std::ranges::reverse(shape);
+    const HostQuantized tensor =
+        Must(Reference().Quantize(OperandValues(random, DType::kBf16, shape), recipe));
+    if (!recipe.rowwise || !sometimes(4)) return tensor;
+    return WithPitch(tensor, DataBytesOf(recipe, Direction::kRowwise, ExtentOf(shape)).columns +
+                                 (sometimes(2) ? 16 : 3));
+  };
+  if (options.a_direction == Direction::kRowwise && sometimes(6)) {
+    gemm.plain_a =
+        OperandValues(random, AnyOf<DType>(random), {1, rows, depth}, Below(random, 2) * 8);
+  } else {
+    gemm.a = quantized(OperandRecipe(random, format, options.a_direction, rht), options.a_direction,
+                       {rows, depth});
+  }
+  const Recipe b_recipe = OperandRecipe(random, format, options.b_direction, rht);
+  const int64_t groups = std::ssize(options.group_rows);
+  if (groups != 0 && options.b_direction == Direction::kRowwise && sometimes(2)) {
+    gemm.b = {quantized(b_recipe, options.b_direction, {groups, columns, depth})};
+  } else {
+    for (int64_t i = 0; i < Larger<int64_t>(groups, 1); ++i)
+      gemm.b.push_back(quantized(b_recipe, options.b_direction, {columns, depth}));
+  }
+
+  if (sometimes(3)) options.alpha = -0.75F;
+  if (sometimes(5))
+    gemm.c = SampleTensor(random, AnyOf<DType>(random), {rows, columns}, Values::kNormal,
+                          Below(random, 3));
+  if (gemm.c && sometimes(2)) options.beta = 2.5F;
+  if (sometimes(5))
+    gemm.bias = SampleTensor(random, AnyOf<DType>(random),
+                             groups != 0 && sometimes(2) ? Shape{groups, columns} : Shape{columns},
+                             Values::kNormal);
+  if (sometimes(4)) gemm.output_gap = sometimes(2) ? 8 : 1;
+  return gemm;
+}
+
 HostTensor TensorOf(DType dtype, const Shape& shape, const std::vector<float>& values) {
   HostTensor tensor = HostTensor::Zeros(dtype, shape);
   for (int64_t i = 0; i < std::ssize(values); ++i) tensor.Set(0, i, values[i]);
@@ -79,6 +171,18 @@ HostQuantized WithPitch(const HostQuantized& tensor, int64_t pitch) {
   Scatter({0, pitch, row_bytes, rows}, tensor.parts[Part::kData].data(),
           padded.parts[Part::kData].data());
   return padded;
+}
+
+double RelativeError(const HostTensor& actual, const HostTensor& expected) {
+  const auto [rows, columns] = ExtentOf(expected.shape);
+  double error = 0;
+  double norm = 0;
+  for (int64_t i = 0; i < rows * columns; ++i) {
+    const double value = expected.At(i / columns, i % columns);
+    error += std::pow(actual.At(i / columns, i % columns) - value, 2);
+    norm += value * value;
+  }
+  return std::sqrt(error / norm);
 }
 
 testing::AssertionResult Same(const Bytes& actual, const Bytes& expected) {

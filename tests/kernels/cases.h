@@ -43,6 +43,10 @@ Shape RandomShape(Random& random, Extent largest);
 // Sometimes strided; it holds NaN or Inf only if the recipe propagates them.
 HostTensor RandomInput(Random& random, const Recipe& recipe, const Shape& shape);
 
+// Any GEMM that plans: each operand of any recipe and direction, sometimes strided, grouped, or
+// with an unquantized A, C or a bias.
+HostGemm RandomGemm(Random& random);
+
 HostTensor TensorOf(DType dtype, const Shape& shape, const std::vector<float>& values);
 HostTensor Constant(const Shape& shape, float value, DType dtype = DType::kBf16);
 
@@ -51,6 +55,9 @@ HostTensor Normal(const Shape& shape, DType dtype = DType::kBf16, int64_t gap = 
 
 // The same tensor with its rowwise data `pitch` bytes apart, and NaN codes between the rows.
 HostQuantized WithPitch(const HostQuantized& tensor, int64_t pitch);
+
+// The norm of (actual - expected) over the norm of expected.
+double RelativeError(const HostTensor& actual, const HostTensor& expected);
 
 // These name the first byte that differs.
 testing::AssertionResult Same(const Bytes& actual, const Bytes& expected);

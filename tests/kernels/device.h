@@ -8,19 +8,28 @@ namespace blockscale {
 
 Backend& DeviceUnderTest();
 
+bool IsEmulated();
+
 // If not empty, the one kernel to test.
 const std::string& OnlyKernel();
 
 // Calls check(result) with what `operation` gives under each kernel of Args that takes it.
+// A GEMM's check is also given the kernel.
 template <typename Args, typename Operation, typename Check>
 void ForEachKernel(const Operation& operation, const Check& check) {
   int served = 0;
   for (const Kernel<Args>& kernel : DeviceUnderTest().kernels<Args>()) {
     if (!OnlyKernel().empty() && kernel.name != OnlyKernel()) continue;
+    // On a real device, a kernel that may hang gets a process of its own.
+    if (kernel.only_if_named && OnlyKernel().empty() && !IsEmulated()) continue;
     auto result = operation(HostOperations(DeviceUnderTest(), kernel.name));
     if (absl::IsUnimplemented(result.status())) continue;
     SCOPED_TRACE("kernel " + kernel.name);
-    check(result);
+    if constexpr (std::is_same_v<Args, GemmArgs>) {
+      check(result, kernel);
+    } else {
+      check(result);
+    }
     ++served;
   }
   EXPECT_TRUE(served > 0 || !OnlyKernel().empty()) << "no kernel took the case";

@@ -11,14 +11,6 @@ namespace {
 std::unique_ptr<Backend> backend;
 std::string only_kernel;
 
-std::set<std::string> KernelNames() {
-  std::set<std::string> names;
-  backend->ForEachOperation([&](const char*, const auto& kernels) {
-    for (const auto& kernel : kernels) names.insert(kernel.name);
-  });
-  return names;
-}
-
 int Run(const std::vector<std::string>& arguments) {
   auto opened = OpenDevice(arguments.empty() ? "cpu" : arguments[0], {.pooled_bytes = 0});
   if (!opened.ok()) {
@@ -26,7 +18,7 @@ int Run(const std::vector<std::string>& arguments) {
     return 1;
   }
   backend = *std::move(opened);
-  const std::set<std::string> names = KernelNames();
+  const std::set<std::string> names = backend->KernelNames();
   int exit_code = 0;
   only_kernel = arguments.size() > 1 ? arguments[1] : "";
   if (only_kernel == "--list-kernels") {
@@ -44,6 +36,7 @@ int Run(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Backend& DeviceUnderTest() { return *backend; }
+bool IsEmulated() { return false; }
 const std::string& OnlyKernel() { return only_kernel; }
 
 }  // namespace blockscale

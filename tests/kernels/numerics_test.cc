@@ -1,7 +1,6 @@
 // What the golden vectors do not cover: exhaustive inputs, and the options with no peer's bytes.
 #include <cmath>
 
-#include "kernels/self_test.h"
 #include "tests/kernels/device.h"
 
 namespace blockscale {

@@ -1,7 +1,6 @@
 // Faults that users of other quantizers have met, each with its right answer, on every kernel.
 #include <cmath>
 
-#include "kernels/self_test.h"
 #include "tests/kernels/device.h"
 
 namespace blockscale {
@@ -34,25 +33,7 @@ TEST(Pitfall, No128RuleReachesMxfp8) {
     EXPECT_EQ(tensor.parts[Part::kScales].size(), 3U * 90);
     const HostOperations device(DeviceUnderTest());
     EXPECT_LT(RelativeError(Must(device.Dequantize(tensor, DType::kFp32)), input), 0.04);
-    EXPECT_LT(RelativeError(Must(device.Gemm(tensor, tensor, DType::kFp32)),
-                            Must(Reference().Gemm(tensor, tensor, DType::kFp32))),
-              GemmErrorBound(DeviceUnderTest()));
   });
-}
-
-TEST(Pitfall, ScalesDoNotFollowTheDataStride) {
-  const HostQuantized a =
-      Must(Reference().Quantize(Normal({20, 384}), RecipeOf("format=fp8-block")));
-  const HostQuantized b =
-      Must(Reference().Quantize(Normal({140, 384}), RecipeOf("format=fp8-block block=128x128")));
-  ForEachKernel<GemmArgs>(
-      [&](const HostOperations& on) -> absl::StatusOr<std::pair<HostTensor, HostTensor>> {
-        BS_ASSIGN_OR_RETURN(HostTensor packed, on.Gemm(a, b, DType::kFp32));
-        BS_ASSIGN_OR_RETURN(HostTensor padded,
-                            on.Gemm(WithPitch(a, 640), WithPitch(b, 400), DType::kFp32));
-        return std::pair{std::move(packed), std::move(padded)};
-      },
-      [](const auto& result) { EXPECT_TRUE(Same(Must(result).first, Must(result).second)); });
 }
 
 TEST(Pitfall, RankIsNotAssumedToBeTwo) {

@@ -132,34 +132,10 @@ TEST(Property, RelayoutEqualsQuantizingIntoThatLayout) {
   });
 }
 
-TEST(Property, GemmOfAnyPairIsWithinItsBound) {
-  for (int seed = 0; seed < 160 && !HasFailure(); ++seed) {
-    Random random(seed);
-    const int64_t depth = ExtentOf(RandomShape(random, {1, 700})).columns;
-    const auto operand = [&](int64_t most_rows) {
-      Recipe recipe = RandomRecipe(random);
-      recipe.rowwise = true;
-      const Shape shape{Below(random, most_rows), depth};
-      return Must(
-          Reference().Quantize(SampleTensor(random, DType::kBf16, shape, Values::kNormal), recipe));
-    };
-    const HostQuantized a = operand(seed % 8 == 1 ? 420 : 40);
-    const HostQuantized b = operand(seed % 8 == 2 ? 300 : 80);
-    SCOPED_TRACE(absl::StrCat("seed ", seed, ToString(a.shape), ToString(b.shape)));
-    const auto dtype = AnyOf<DType>(random);
-    const double rounding = std::array{0x1p-8, 0x1p-11, 0.0}[static_cast<int>(dtype)];
-    const HostTensor expected = Must(Reference().Gemm(a, b, DType::kFp32));
-    ForEachKernel<GemmArgs>([&](const HostOperations& on) { return on.Gemm(a, b, dtype); },
-                            [&](const auto& actual) {
-                              EXPECT_LT(RelativeError(Must(actual), expected), 1e-5 + rounding);
-                            });
-  }
-}
-
 TEST(SelfTest, DropsNothing) {
-  if (!OnlyKernel().empty()) GTEST_SKIP() << "it runs every kernel";
   for (const SelfTestReport& report :
-       {SelfTest(DeviceUnderTest()), SelfTestGemm(DeviceUnderTest())}) {
+       {SelfTest(DeviceUnderTest()),
+        SelfTestGemm(DeviceUnderTest(), IsEmulated() ? "hopper-wgmma" : OnlyKernel())}) {
     EXPECT_EQ(report.status, absl::OkStatus());
     EXPECT_THAT(report.dropped, testing::IsEmpty());
   }

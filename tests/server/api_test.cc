@@ -1,7 +1,6 @@
 // The RPCs, through a stock stub.
 #include <cmath>
 
-#include "kernels/self_test.h"
 #include "tests/server/test_server.h"
 
 namespace blockscale {
@@ -67,7 +66,7 @@ TEST_F(Api, EveryReplyHasItsFiguresAndIsCounted) {
   EXPECT_EQ(server_.Metric(
                 R"(blockscale_stage_duration_seconds_count{method="Quantize",stage="kernel"})"),
             1);
-  EXPECT_EQ(server_.Metric(R"(blockscale_memory_bytes{pool="calls"})"), 0);
+  server_.AwaitMetric(R"(blockscale_memory_bytes{pool="calls"})", 0);
 }
 
 TEST_F(Api, AmaxNeedsNoRecipe) {
@@ -119,6 +118,7 @@ TEST_F(Api, BadInputIsRefusedWithItsCause) {
       {"maxima: amax has 2 values",
        [](auto& r) { r.mutable_maxima()->mutable_amax()->Resize(2, 1); }},
       {"maxima: amax holds -1", [](auto& r) { r.mutable_maxima()->add_amax(-1); }},
+      {"as_global_scale is set", [](auto& r) { r.mutable_maxima()->set_as_global_scale(true); }},
       {"band: the input has shape [2,3,64]", [](auto& r) { r.mutable_band(); }},
       {"shard: 384 elements from 0 do not lie within shape []", [](auto& r) { r.mutable_shard(); }},
       {"a shard needs the amax", [](auto& r) { r.mutable_shard()->add_whole_shape(1000); }},

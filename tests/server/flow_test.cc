@@ -1,4 +1,6 @@
 // Queueing, deadlines, cancellation and draining, with a kernel that runs until it is let go.
+#include <grpcpp/generic/generic_stub.h>
+
 #include <future>
 #include <thread>
 
@@ -8,6 +10,7 @@ namespace blockscale {
 namespace {
 
 constexpr const char* kRunning = "blockscale_in_flight_requests";
+constexpr const char* kCallBytes = R"(blockscale_memory_bytes{pool="calls"})";
 constexpr const char* kQueued = "blockscale_queued_requests";
 
 class Flow : public testing::Test {
@@ -74,11 +77,12 @@ TEST_F(Flow, MemoryIsBudgeted) {
               Refused(absl::StatusCode::kResourceExhausted, "larger than max"));
   EXPECT_THAT(server_.Call(&Stub::Quantize, of_rows(1024)),
               Refused(absl::StatusCode::kOutOfRange, "bands"));
-  request_ = of_rows(512);
+  request_ = of_rows(384);
   auto running = BeginAndAwait(kRunning);
   EXPECT_THAT(Begin().get(), Refused(absl::StatusCode::kResourceExhausted, "budget"));
   holding_ = false;
   EXPECT_EQ(running.get(), absl::OkStatus());
+  server_.AwaitMetric(kCallBytes, 0);
   EXPECT_EQ(Begin().get(), absl::OkStatus());
 }
 
@@ -128,6 +132,30 @@ TEST_F(Flow, AFailedAllocationFailsOnlyItsCall) {
   EXPECT_THAT(Begin().get(), Refused(absl::StatusCode::kResourceExhausted, "memory"));
   throwing_ = false;
   EXPECT_EQ(Begin().get(), absl::OkStatus());
+}
+
+TEST(SlowReader, KeepsItsReplyInTheBudget) {
+  TestServer server;
+  v1::DownloadRequest request;
+  request.set_handle(Must(server.NewClient().Upload(RefOf(Constant({4096, 4096}, 0)))));
+  request.set_part(v1::PART_DATA);
+  server.AwaitMetric(kCallBytes, 0);
+  // A stream that is never read from leaves the reply waiting on flow control.
+  grpc::TemplatedGenericStub<v1::DownloadRequest, v1::DownloadResponse> stub(
+      grpc::CreateChannel(server.server().address(), grpc::InsecureChannelCredentials()));
+  grpc::ClientContext context;
+  grpc::CompletionQueue queue;
+  const auto call = stub.PrepareCall(&context, "/blockscale.v1.Blockscale/Download", &queue);
+  void* tag = nullptr;
+  bool ok = false;
+  call->StartCall(nullptr);
+  ASSERT_TRUE(queue.Next(&tag, &ok) && ok);
+  call->WriteLast(request, {}, nullptr);
+  ASSERT_TRUE(queue.Next(&tag, &ok) && ok);
+  server.AwaitMetric(R"(blockscale_requests_total{code="OK",format="",method="Download"})", 1);
+  EXPECT_GE(server.Metric(kCallBytes), 2 * (32 << 20));
+  context.TryCancel();
+  server.AwaitMetric(kCallBytes, 0);
 }
 
 }  // namespace

@@ -1,0 +1,204 @@
+// Times GEMMs in turns with a peer: OpenBLAS on the CPU; cuBLASLt or a copy on a GPU.
+// docs/performance.md has the method. Usage: blockscale-gemm-bench [--benchmark_* flags] [DEVICE
+// [KERNEL]]
+#include <dlfcn.h>
+
+#include <thread>
+
+#include "bench/gemm_problem.h"
+#include "kernels/samples.h"
+
+namespace blockscale {
+namespace {
+
+// One side of a comparison.
+struct Contender {
+  std::string name;
+  std::function<void()> call;
+  std::function<void()> wait = [] {};
+};
+
+struct Case {
+  GemmShape shape;
+  std::string a;
+  std::string b;
+  std::string ours;  // A kernel, or empty for the back end's choice.
+  std::string peer;  // A kernel, "copy" or "openblas".
+  double target;     // Of our speed over the peer's; 0 if there is none.
+};
+
+// Loaded at run time, so that LD_LIBRARY_PATH can choose a build and a GPU host needs none.
+Contender OpenBlas(const GemmProblem& problem, const GemmShape& shape) {
+  using Sgemm = void(int, int, int, int, int, int, float, const float*, int, const float*, int,
+                     float, float*, int);
+  using Sgemv =
+      void(int, int, int, int, float, const float*, int, const float*, int, float, float*, int);
+  constexpr int kRowMajor = 101;
+  constexpr int kAsItIs = 111;
+  constexpr int kTransposed = 112;
+  void* const library = dlopen("libopenblas.so.0", RTLD_NOW);
+  if (library == nullptr) Check(absl::NotFoundError("libopenblas.so.0 is not installed"));
+  auto* const sgemm = reinterpret_cast<Sgemm*>(dlsym(library, "cblas_sgemm"));
+  auto* const sgemv = reinterpret_cast<Sgemv*>(dlsym(library, "cblas_sgemv"));
+  const std::string name =
+      reinterpret_cast<const char* (*)()>(dlsym(library, "openblas_get_corename"))();
+  const int n = static_cast<int>(shape.n);
+  const int k = static_cast<int>(shape.k);
+  // fp32 weights are four times the size, so fewer copies leave the caches.
+  std::vector weights(CeilDiv(problem.copies(), 4) * shape.experts(), problem.ValuesOfOneExpert());
+  return {"OpenBLAS " + name, [=, a = problem.ValuesOfA(), b = std::move(weights),
+                               d = std::vector<float>(shape.m() * n), turn = size_t{0}]() mutable {
+            int64_t row = 0;
+            for (const int64_t rows : shape.group_rows) {
+              const float* const expert = b[turn++ % b.size()].data();
+              if (rows == 1)
+                sgemv(kRowMajor, kAsItIs, n, k, 1, expert, k, &a[row * k], 1, 0, &d[row * n], 1);
+              if (rows > 1)
+                sgemm(kRowMajor, kAsItIs, kTransposed, static_cast<int>(rows), n, k, 1, &a[row * k],
+                      k, expert, k, 0, &d[row * n], n);
+              row += rows;
+            }
+          }};
+}
+
+// Moves as many bytes, read and written together, as the weights have.
+Contender CopyOfWeights(Backend& backend, GemmProblem& problem) {
+  const int64_t half = problem.weight_bytes() / 2 / 256 * 256;
+  const Buffer memory = backend.Allocate(2 * half * problem.copies()).value();
+  return {"copy",
+          [&problem, memory, half, turn = int64_t{0}]() mutable {
+            uint8_t* const from = memory.get() + turn++ % problem.copies() * 2 * half;
+            Check(problem.stream().Copy(from + half, from, half));
+          },
+          [&problem] { Check(problem.stream().Synchronize()); }};
+}
+
+// A runner for each batch of calls, so that scratch memory returns to the pool.
+Contender KernelOn(Backend& backend, GemmProblem& problem, const std::string& kernel,
+                   bool a_resident) {
+  const auto runner = std::make_shared<std::optional<Runner>>();
+  const auto renew = [=, &backend, &problem] {
+    runner->emplace(backend, problem.stream(), KernelChoice{kernel, true});
+  };
+  renew();
+  for (int64_t i = 0; i < problem.copies(); ++i)
+    problem.Run(**runner, a_resident);  // Packs each copy.
+  const std::string used = (*runner)->kernel_used();
+  Check(Within(used, problem.Verify(used)));
+  renew();
+  return {used, [=, &problem] { problem.Run(**runner, a_resident); }, renew};
+}
+
+double SecondsPerCall(const Contender& contender, int calls, bool on_host) {
+  // Each side's threads spin for a while after their work.
+  if (on_host) std::this_thread::sleep_for(std::chrono::milliseconds(150));
+  contender.call();
+  contender.wait();
+  return SecondsOf([&] {
+           for (int i = 0; i < calls; ++i) contender.call();
+           contender.wait();
+         }) /
+         calls;
+}
+
+void Measure(benchmark::State& state, const Setup& setup, const Case& test) try {
+  Backend& backend = setup.backend;
+  GemmProblem problem(backend, test.shape, RecipeOf(test.a), RecipeOf(test.b));
+  // Against the library's own scaling, neither side pays for packing A's scales; against bf16, we
+  // pay for widening A.
+  const Contender ours = KernelOn(backend, problem, test.ours.empty() ? setup.kernel : test.ours,
+                                  test.peer == "cublaslt-native");
+  Contender peer;
+  if (test.peer == "openblas") {
+    peer = OpenBlas(problem, test.shape);
+  } else {
+    peer = test.peer == "copy" ? CopyOfWeights(backend, problem)
+                               : KernelOn(backend, problem, test.peer, true);
+  }
+  const double operations = 2.0 * static_cast<double>(test.shape.m() * test.shape.n * test.shape.k);
+  const int calls = setup.on_host() && operations > 1e9 ? 1 : 8;
+  std::vector<double> times;
+  std::vector<double> ratios;
+  for ([[maybe_unused]] const auto& round : state) {
+    const double peer_seconds = SecondsPerCall(peer, calls, setup.on_host());
+    times.push_back(SecondsPerCall(ours, calls, setup.on_host()));
+    ratios.push_back(peer_seconds / times.back());
+    state.SetIterationTime(times.back());
+  }
+  state.SetLabel(absl::StrCat(ours.name, " against ", peer.name));
+  state.counters["GFLOPs"] = operations / Median(times) / 1e9;
+  state.counters["of_peer"] = Median(ratios);
+  state.counters["target"] = test.target;
+} catch (const std::runtime_error& error) {
+  state.SkipWithError(error.what());
+}
+
+// Uneven counts that average about `mean`, some of them zero.
+std::vector<int64_t> UnevenRows(int experts, int64_t mean) {
+  Random random(3);
+  std::vector<int64_t> counts(experts);
+  for (int64_t& count : counts)
+    count = random() % 8 == 0 ? 0 : static_cast<int64_t>(random() % (mean * 7 / 3));
+  return counts;
+}
+
+constexpr const char* kBlockwise = "format=fp8-block";
+constexpr const char* kBlockwiseWeights = "format=fp8-block block=128x128";
+constexpr std::pair<const char*, const char*> kPairs[] = {{kBlockwise, kBlockwiseWeights},
+                                                          {"format=mxfp8", "format=mxfp8"},
+                                                          {"format=nvfp4", "format=nvfp4"}};
+
+std::vector<Case> CpuCases() {
+  std::vector<Case> cases;
+  for (const auto& [a, b] : kPairs) {
+    for (const GemmShape& shape : {GemmShape{{1024}, 4096, 7168}, GemmShape{{2048}, 2880, 2880}})
+      cases.push_back({shape, a, b, "", "openblas", 0.9});
+    for (const int64_t rows : {1, 16, 64, 128})
+      cases.push_back({{{rows}, 7168, 16384}, a, b, "", "openblas", rows == 1 ? 2.0 : 0});
+    cases.push_back({{UnevenRows(32, 32), 2880, 2880}, a, b, "", "openblas", 0});
+  }
+  return cases;
+}
+
+std::vector<Case> GpuCases(bool hopper) {
+  const GemmShape large[] = {{{4096}, 7168, 16384}, {{4096}, 4096, 7168}, {{4096}, 2880, 2880}};
+  std::vector<Case> cases;
+  const auto against_library = [&](const GemmShape& shape, const char* ours, double target) {
+    if (hopper)
+      cases.push_back({shape, kBlockwise, kBlockwiseWeights, ours, "cublaslt-native", target});
+  };
+  for (const GemmShape& shape : large) against_library(shape, "hopper-wgmma", 1.0);
+  for (const int64_t rows : {1, 16}) against_library({{rows}, 7168, 16384}, "gpu-skinny", 1.3);
+  for (const int64_t rows : {1, 16, 64, 128})
+    against_library({{rows}, 7168, 16384}, "hopper-wgmma", rows <= 64 ? 1.3 : 0);
+  against_library({UnevenRows(32, 128), 2880, 2880}, "hopper-wgmma", 1.3);
+  for (const auto& [a, b] : kPairs) {
+    for (const GemmShape& shape : large) {
+      if (b != std::string(kBlockwiseWeights))
+        cases.push_back({shape, a, b, "", "cublaslt-bf16", 0.9});
+    }
+    for (const int64_t rows : {1, 16})
+      cases.push_back({{{rows}, 7168, 16384}, a, b, "", "copy", 0.8});
+  }
+  return cases;
+}
+
+void RegisterAll(const Setup& setup) {
+  for (const Case& test : setup.on_host()
+                              ? CpuCases()
+                              : GpuCases(setup.backend.KernelNames().contains("hopper-wgmma"))) {
+    const std::string name = absl::StrCat(test.ours.empty() ? "default" : test.ours, "/",
+                                          NameOf(RecipeOf(test.b).format), "/", test.shape.Name());
+    benchmark::RegisterBenchmark(name.c_str(), Measure, std::cref(setup), test)
+        ->UseManualTime()
+        ->Iterations(5)
+        ->Unit(benchmark::kMillisecond);
+  }
+}
+
+}  // namespace
+}  // namespace blockscale
+
+int main(int argc, char** argv) {
+  return blockscale::RunBenchmarks(argc, argv, blockscale::RegisterAll);
+}

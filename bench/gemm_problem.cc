@@ -1,0 +1,116 @@
+#include "bench/gemm_problem.h"
+
+#include <numeric>
+
+#include "kernels/gemm_oracle.h"
+#include "kernels/reference/reference_backend.h"
+#include "kernels/samples.h"
+
+namespace blockscale {
+namespace {
+
+constexpr int64_t kSampleLines = 128;
+constexpr int64_t kPastTheCaches = int64_t{256} << 20;
+
+HostOperations Reference() {
+  static const std::unique_ptr<Backend> backend = NewReferenceBackend();
+  return HostOperations(*backend);
+}
+
+HostQuantized Sample(int seed, const Recipe& recipe, int64_t depth) {
+  Random random(seed);
+  return Reference()
+      .Quantize(SampleTensor(random, DType::kBf16, {kSampleLines, depth}, Values::kNormal), recipe)
+      .value();
+}
+
+}  // namespace
+
+int64_t GemmShape::m() const { return std::reduce(group_rows.begin(), group_rows.end()); }
+
+std::string GemmShape::Name() const {
+  return absl::StrCat(m(), "x", n, "x", k,
+                      experts() > 1 ? absl::StrCat(" in ", experts(), " groups") : "");
+}
+
+GemmProblem::GemmProblem(Backend& backend, const GemmShape& shape, const Recipe& a, const Recipe& b)
+    : backend_(backend),
+      shape_(shape),
+      stream_(backend.NewStream().value()),
+      memory_(backend, *stream_),
+      sample_a_(Sample(1, a, shape.k)),
+      sample_b_(Sample(2, b, shape.k)),
+      a_packs_(NewPacks()) {
+  call_.options.group_rows = shape.experts() > 1 ? shape.group_rows : Shape{};
+  call_.a = Upload(sample_a_, shape.m());
+  const DType dtype = backend.info().shares_host_memory ? DType::kFp32 : DType::kBf16;
+  call_.output = {dtype, shape.m(), shape.n, shape.n,
+                  memory_.Scratch(shape.m() * shape.n * SizeOf(dtype)).value()};
+  for (int64_t i = 0; i < CeilDiv(kPastTheCaches, weight_bytes()) * shape.experts(); ++i) {
+    weights_.push_back({Upload(sample_b_, shape.n), NewPacks()});
+  }
+}
+
+TensorPacks* GemmProblem::NewPacks() {
+  return &packs_.emplace_back(std::bind_front(&Backend::Allocate, &backend_));
+}
+
+int64_t GemmProblem::weight_bytes() const {
+  return shape_.experts() *
+         TensorSpec::Quantized(sample_b_.recipe, {shape_.n, shape_.k}).TotalBytes();
+}
+
+// With compact scales, repeating the lines repeats each part.
+QuantizedView GemmProblem::Upload(const HostQuantized& sample, int64_t lines) {
+  QuantizedView view{sample.recipe, {lines, shape_.k}};
+  const PerPart<PartStorage> storage = StorageOf(view.recipe, view.shape);
+  for (const Part part : kParts) {
+    const int64_t bytes = storage[part].bytes;
+    const int64_t period = std::ssize(sample.parts[part]);
+    view.parts[part] = memory_.Scratch(bytes).value();
+    for (int64_t done = 0; done < bytes; done += period) {
+      Check(stream_->CopyIn(view.parts[part] + done, sample.parts[part].data(),
+                            Smaller(period, bytes - done)));
+    }
+  }
+  return view;
+}
+
+std::vector<float> GemmProblem::Repeated(const HostQuantized& sample, int64_t lines) const {
+  const HostTensor values = Reference().Dequantize(sample, DType::kFp32).value();
+  std::vector<float> repeated(lines * shape_.k);
+  for (int64_t line = 0; line < lines; ++line) {
+    memcpy(&repeated[line * shape_.k], &values.bytes[line % kSampleLines * shape_.k * 4],
+           shape_.k * 4);
+  }
+  return repeated;
+}
+
+void GemmProblem::Run(Runner& runner, bool a_resident) {
+  const auto first = weights_.begin() + turn_++ % copies() * shape_.experts();
+  call_.b.assign(first, first + shape_.experts());
+  call_.a_packs = a_resident ? a_packs_ : nullptr;
+  Check(runner.Gemm(call_));
+}
+
+absl::Status GemmProblem::Verify(const std::string& kernel) {
+  const auto& kernels = backend_.kernels<GemmArgs>();
+  const Accumulator accumulator =
+      std::ranges::find(kernels, kernel, &Kernel<GemmArgs>::name)->accumulator;
+  const MatrixView& output = call_.output;
+  const HostTensor a = Reference().Dequantize(sample_a_, DType::kFp32).value();
+  for (const int64_t row : {int64_t{0}, output.rows - 1}) {
+    HostGemm gemm{.b = {sample_b_}, .plain_a = HostTensor::Zeros(DType::kFp32, {1, shape_.k})};
+    for (int64_t k = 0; k < shape_.k; ++k) gemm.plain_a.Set(0, k, a.At(row % kSampleLines, k));
+    HostTensor actual = HostTensor::Zeros(output.dtype, {1, kSampleLines});
+    const int64_t column = row == 0 ? 0 : (output.columns / kSampleLines - 1) * kSampleLines;
+    uint8_t* const place = output.data + (row * output.row_stride + column) * SizeOf(output.dtype);
+    BS_RETURN_IF_ERROR(stream_->CopyOut(actual.bytes.data(), place, std::ssize(actual.bytes)));
+    BS_RETURN_IF_ERROR(GemmOracle(gemm).Check(actual, accumulator, GemmNormBound(backend_)));
+    BS_RETURN_IF_ERROR(
+        stream_->Zero(place, std::ssize(actual.bytes)));  // The next kernel must write it too.
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace blockscale

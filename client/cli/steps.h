@@ -1,0 +1,29 @@
+// What the verbs that write a file share. Each checks all that it can before a server starts.
+#pragma once
+
+#include "client/checkpoint/tensor_file.h"
+#include "client/cli/verbs.h"
+
+namespace blockscale::cli {
+
+// How one output tensor is made.
+struct Step {
+  std::string name;
+  TensorSpec output;
+  Provenance provenance;
+  int64_t input_bytes;
+  std::function<absl::Status(const Client&, const TensorBuffers&, ErrorStats*)> run;
+  std::string subject = "tensor " + Quoted(name);  // For errors.
+};
+
+// Writes the steps' tensors, in order, and with them the other tensors and the metadata of `rest`.
+absl::Status Produce(const char* verb_done, const Flags& flags, const std::vector<Step>& steps,
+                     const TensorFile& rest);
+
+// Refuses a file with no quantized tensor.
+absl::StatusOr<TensorFile> ReadQuantized(const std::string& path);
+
+// Refuses a shard, most of which may be zeros that stand for other ranks' elements.
+absl::StatusOr<TensorRef> WholeTensorOf(const std::string& name, const QuantizedEntry& entry);
+
+}  // namespace blockscale::cli

@@ -1,0 +1,151 @@
+// The GEMM of many rows. A panel of B is widened and transposed into L2, and then strips of A,
+// widened into L1, are multiplied by it in registers. No whole operand is ever widened.
+#if defined(BLOCKSCALE_CPU_GEMM_PANELS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef BLOCKSCALE_CPU_GEMM_PANELS_INL_H_
+#undef BLOCKSCALE_CPU_GEMM_PANELS_INL_H_
+#else
+#define BLOCKSCALE_CPU_GEMM_PANELS_INL_H_
+#endif
+
+#include <bit>
+
+#include "kernels/cpu/operand_reader-inl.h"
+#include "kernels/cpu/tiles.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace blockscale::cpu::HWY_NAMESPACE {
+
+class PanelMultiplier {
+ public:
+  // CPUs with AVX-512 have an L2 of 1 MiB or more.
+  static constexpr Extent kLargestTile{768, kFloatLanes >= 16 ? 512 : 256};
+  // The accumulators of one step, which with B's vectors fill the register file.
+  static constexpr int64_t kStepRows = 6;
+  static constexpr int64_t kStepVectors = kFloatLanes >= 16 ? 4 : 2;
+  static constexpr int64_t kStepColumns = kStepVectors * kFloatLanes;
+
+  void Multiply(const Stream& stream, const GemmGroup& group, const Tile& tile) {
+    OperandReader a(group.a);
+    OperandReader b(group.b);
+    const int64_t strips = CeilDiv(tile.columns, kStepColumns);
+    for (int64_t row = 0; row < RoundUp(tile.rows, kStepRows); ++row)
+      std::fill_n(sums_[row], strips * kStepColumns, 0.0F);
+    for (int64_t first = 0; first < group.a.depth && !stream.cancelled(); first += kDepth) {
+      const int64_t depth = Smaller(kDepth, group.a.depth - first);
+      for (int64_t column = 0; column < strips * kStepColumns; column += kTransposedLines) {
+        WidenLines(b, {tile.column + column, first, tile.columns - column, depth},
+                   kTransposedLines);
+        Transpose(depth, &b_[column / kStepColumns][0][column % kStepColumns]);
+      }
+      for (int64_t row = 0; row < tile.rows; row += kStepRows) {
+        WidenLines(a, {tile.row + row, first, tile.rows - row, depth}, kStepRows);
+        for (int64_t strip = 0; strip < strips; ++strip) Step(row, strip, depth);
+      }
+    }
+    Store(group.epilogue, tile);
+  }
+
+ private:
+  static constexpr int64_t kDepth = 256;
+  static constexpr int64_t kTransposedLines = kFloatLanes;
+
+  // Fills `count` of lines_, with zeros where `part` has no more rows.
+  void WidenLines(OperandReader& reader, const Tile& part, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      if (i < part.rows) {
+        reader.Widen(part.row + i, part.column, part.columns, lines_[i]);
+      } else {
+        std::ranges::fill(lines_[i], 0.0F);
+      }
+    }
+  }
+
+  // Taking the even and then the odd lanes of each pair of vectors rotates the bits of
+  // (vector, lane) by one, so log2(lanes) rounds swap the two.
+  void Transpose(int64_t depth, float* HWY_RESTRICT panel) const {
+    for (int64_t k = 0; k < depth; k += kFloatLanes) {
+      Floats block[kTransposedLines];
+      BS_UNROLL
+      for (int64_t i = 0; i < kTransposedLines; ++i) block[i] = hn::Load(kF32, &lines_[i][k]);
+#if BS_CPU_HAS_VECTORS || HWY_TARGET == HWY_EMU128
+      BS_UNROLL
+      for (int round = 0; round < std::countr_zero<unsigned>(kTransposedLines); ++round) {
+        Floats next[kTransposedLines];
+        BS_UNROLL
+        for (int64_t i = 0; i < kTransposedLines / 2; ++i) {
+          next[i] = hn::ConcatEven(kF32, block[2 * i + 1], block[2 * i]);
+          next[i + kTransposedLines / 2] = hn::ConcatOdd(kF32, block[2 * i + 1], block[2 * i]);
+        }
+        BS_UNROLL
+        for (int64_t i = 0; i < kTransposedLines; ++i) block[i] = next[i];
+      }
+#endif
+      BS_UNROLL
+      for (int64_t i = 0; i < kTransposedLines; ++i)
+        hn::Store(block[i], kF32, panel + (k + i) * kStepColumns);
+    }
+  }
+
+  // Each panel's products are summed from zero and then added, which keeps the error of a long K
+  // near that of a short one.
+  HWY_NOINLINE void Step(int64_t row, int64_t strip, int64_t depth) {
+    Floats sums[kStepRows][kStepVectors];
+    BS_UNROLL
+    for (int64_t r = 0; r < kStepRows; ++r) {
+      BS_UNROLL
+      for (int64_t v = 0; v < kStepVectors; ++v) {
+        sums[r][v] = hn::Zero(kF32);
+        __builtin_prefetch(&sums_[row + r][strip * kStepColumns + v * kFloatLanes], 1);
+      }
+    }
+    const float* HWY_RESTRICT b = b_[strip][0];
+    _Pragma("GCC unroll 4")
+    for (int64_t k = 0; k < depth; ++k, b += kStepColumns) {
+      BS_UNROLL
+      for (int64_t r = 0; r < kStepRows; ++r) {
+        const Floats a = hn::Set(kF32, lines_[r][k]);
+        BS_UNROLL
+        for (int64_t v = 0; v < kStepVectors; ++v)
+          sums[r][v] = hn::MulAdd(a, hn::Load(kF32, b + v * kFloatLanes), sums[r][v]);
+      }
+    }
+    BS_UNROLL
+    for (int64_t r = 0; r < kStepRows; ++r) {
+      BS_UNROLL
+      for (int64_t v = 0; v < kStepVectors; ++v) {
+        float* const total = &sums_[row + r][strip * kStepColumns + v * kFloatLanes];
+        hn::Store(hn::Add(hn::Load(kF32, total), sums[r][v]), kF32, total);
+      }
+    }
+  }
+
+  void Store(const GemmEpilogue epilogue, const Tile& tile) {
+    const MatrixView& output = epilogue.output;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      float* HWY_RESTRICT const values = sums_[row];
+      const int64_t columns = tile.columns;
+      if (OnlyScales(epilogue)) {
+        for (int64_t i = 0; i < columns; ++i) values[i] *= epilogue.alpha;
+      } else {
+        for (int64_t i = 0; i < columns; ++i)
+          values[i] = Finished(epilogue, tile.row + row, tile.column + i, values[i]);
+      }
+      uint8_t* HWY_RESTRICT const target =
+          output.data + ((tile.row + row) * output.row_stride + tile.column) * SizeOf(output.dtype);
+      WithDType(output.dtype, [&](auto dtype) HWY_ATTR {
+        InLanes(columns,
+                [=](int64_t i) BS_INLINE_LAMBDA { StoreValue(dtype, target, i, values[i]); });
+      });
+    }
+  }
+
+  // The pads keep a walk down the rows from landing in a few cache sets.
+  HWY_ALIGN float lines_[Larger(kStepRows, kTransposedLines)][kDepth + 16];
+  HWY_ALIGN float b_[kLargestTile.columns / kStepColumns][kDepth][kStepColumns];
+  HWY_ALIGN float sums_[kLargestTile.rows][kLargestTile.columns + 16];
+};
+
+}  // namespace blockscale::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

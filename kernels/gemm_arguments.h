@@ -1,0 +1,149 @@
+// What a GEMM kernel is given. docs/gemm.md has the error that each may make.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/format/views.h"
+
+namespace blockscale {
+
+class Stream;
+
+// An operand's bytes in the form that some kernel wants.
+struct Pack {
+  uint8_t* bytes = nullptr;
+  float note = 0;  // What the packer found out, for it to use again.
+};
+
+// Keeps the packs of a tensor that does not change. Thread-safe.
+class PackCache {
+ public:
+  using Fill = std::function<absl::Status(Pack&)>;
+  virtual ~PackCache() = default;
+  // The pack called `key`, made by `fill` on `stream` if it is new; null if there is no room.
+  virtual absl::StatusOr<std::shared_ptr<const Pack>> Get(const std::string& key, int64_t bytes,
+                                                          Stream& stream, const Fill& fill) = 0;
+};
+
+// Device memory that lasts until the call's work is done.
+class Workspace {
+ public:
+  virtual ~Workspace() = default;
+  // Uninitialised.
+  virtual absl::StatusOr<uint8_t*> Scratch(int64_t bytes) = 0;
+  // From `cache` if that is not null and has room, and otherwise made in scratch memory.
+  virtual absl::StatusOr<Pack> Packed(PackCache* cache, const std::string& key, int64_t bytes,
+                                      const PackCache::Fill& fill) = 0;
+};
+
+// Lines of K values: `lines` of them, from `first_line` of a plane or of an unquantized matrix.
+struct GemmOperand {
+  bool quantized = true;
+  Recipe recipe;
+  Plane plane;
+  MatrixView plain;
+  int64_t first_line = 0;
+  int64_t lines = 0;
+  int64_t depth = 0;
+  PackCache* packs = nullptr;  // For the host alone.
+};
+
+// Which of its scales an element is multiplied by.
+enum class Scaling : uint8_t { kNone, kBlock, kBlockAndGlobal };
+
+// Elements `first` to `first + 16` of a line, and zero outside the operand. A Hadamard transform
+// stays in: both operands have it, and it cancels.
+BS_INLINE void WidenRun(const GemmOperand& operand, int64_t line, int64_t first, Scaling scaling,
+                        float (&run)[kRunLength]) {
+  const int64_t count = line < operand.lines ? operand.depth - first : 0;
+  const int64_t stored_line = operand.first_line + line;
+  if (!operand.quantized) {
+    const MatrixView& plain = operand.plain;
+    BS_UNROLL
+    for (int i = 0; i < kRunLength; ++i) {
+      run[i] = i < count
+                   ? LoadValue(plain.dtype, plain.data, stored_line * plain.row_stride + first + i)
+                   : 0;
+    }
+    return;
+  }
+  const Recipe& recipe = operand.recipe;
+  const ElementSpec spec = SpecOf(recipe.element);
+  float factor = 1;
+  if (count > 0 && scaling == Scaling::kBlock)
+    factor = BlockScaleAt(recipe, operand.plane, stored_line, first);
+  if (count > 0 && scaling == Scaling::kBlockAndGlobal)
+    factor = FactorAt(recipe, operand.plane, stored_line, first);
+  BS_UNROLL
+  for (int i = 0; i < kRunLength; ++i) {
+    run[i] =
+        i < count
+            ? Decode(spec, CodeAt(recipe.element, operand.plane, stored_line, first + i)) * factor
+            : 0;
+  }
+}
+
+// What Scaling::kBlock leaves out of a line.
+BS_INLINE float GlobalFactor(const GemmOperand& operand, int64_t line) {
+  if (!operand.quantized) return 1;
+  return DequantizeFactor(operand.recipe, 1,
+                          GlobalScaleAt(operand.recipe, operand.plane, operand.first_line + line));
+}
+
+// Where a product goes. C and the bias have no data if there is none.
+struct GemmEpilogue {
+  float alpha = 1;
+  float beta = 0;
+  MatrixView c;
+  MatrixView bias;  // One row.
+  MatrixView output;
+};
+
+BS_INLINE bool OnlyScales(const GemmEpilogue& epilogue) {
+  return epilogue.c.data == nullptr && epilogue.bias.data == nullptr;
+}
+
+BS_INLINE float Finished(const GemmEpilogue& epilogue, int64_t m, int64_t n, float sum) {
+  const MatrixView& c = epilogue.c;
+  float value = epilogue.alpha * sum;
+  if (c.data != nullptr) value += epilogue.beta * LoadValue(c.dtype, c.data, m * c.row_stride + n);
+  if (epilogue.bias.data != nullptr) value += LoadValue(epilogue.bias.dtype, epilogue.bias.data, n);
+  return value;
+}
+
+BS_INLINE void StoreFinished(const GemmEpilogue& epilogue, int64_t m, int64_t n, float sum) {
+  const MatrixView& output = epilogue.output;
+  StoreValue(output.dtype, output.data, m * output.row_stride + n, Finished(epilogue, m, n, sum));
+}
+
+// output[m, n] = Finished(the sum over k of a[m, k] * b[n, k]). M and N are not 0; K may be.
+struct GemmGroup {
+  GemmOperand a;
+  GemmOperand b;
+  GemmEpilogue epilogue;
+};
+
+// The groups differ only in their addresses and in M. Their A is consecutive lines of one tensor.
+struct GemmArgs {
+  std::vector<GemmGroup> groups;
+  Workspace* workspace = nullptr;
+
+  const GemmGroup& any() const { return groups.front(); }
+  int64_t most_rows() const {
+    int64_t rows = 0;
+    for (const GemmGroup& group : groups) rows = Larger(rows, group.a.lines);
+    return rows;
+  }
+  // Of all groups together.
+  GemmOperand whole_a() const {
+    GemmOperand a = any().a;
+    a.lines = groups.back().a.first_line + groups.back().a.lines - a.first_line;
+    return a;
+  }
+};
+
+}  // namespace blockscale

@@ -1,0 +1,29 @@
+// A whole GEMM over views in a back end's memory, and its division into groups.
+#pragma once
+
+#include "kernels/format/gemm_plan.h"
+#include "kernels/gemm_arguments.h"
+
+namespace blockscale {
+
+struct GemmWeights {
+  QuantizedView tensor;
+  PackCache* packs = nullptr;
+};
+
+// REQUIRES: PlanGemm accepts it, and `output` has the shape that it gives.
+struct GemmCall {
+  GemmOptions options;  // Without a_recipe: A is as the kernel will read it.
+  std::optional<QuantizedView> a;
+  MatrixView plain_a;  // If `a` is not set.
+  PackCache* a_packs = nullptr;
+  std::vector<GemmWeights> b;
+  MatrixView c;  // These two have no data if there is none.
+  MatrixView bias;
+  MatrixView output;
+};
+
+// Without the groups that have no output.
+std::vector<GemmGroup> GroupsOf(const GemmCall& call);
+
+}  // namespace blockscale

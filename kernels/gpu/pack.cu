@@ -1,0 +1,264 @@
+#include "kernels/gpu/pack.h"
+
+#include <cmath>
+
+#include "kernels/gpu/runs.cuh"
+#include "kernels/gpu/words.cuh"
+
+namespace blockscale::gpu {
+namespace {
+
+struct Job {
+  GemmOperand operand;
+  Extent padded;
+  uint8_t* output;
+  ScaleMap map;
+  uint8_t* scales;
+  uint32_t* inexact;
+};
+
+// Neighbouring threads read neighbouring bytes.
+template <typename Visitor>
+BS_DEVICE void ForEachPaddedRun(const Job& job, const Visitor& visit) {
+  ForEachRun(job.operand.plane.untransposed ? Direction::kColumnwise : Direction::kRowwise,
+             job.padded.rows, job.padded.columns, visit);
+}
+
+// Zero outside the operand.
+BS_DEVICE uint32_t CodeOrZero(const GemmOperand& operand, int64_t line, int64_t i) {
+  if (line >= operand.lines || i >= operand.depth) return 0;
+  return CodeAt(operand.recipe.element, operand.plane, operand.first_line + line, i);
+}
+
+__global__ void __launch_bounds__(kThreads) CodesKernel(BS_KERNEL_PARAMETER Job job) {
+  ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
+    Words<4> bytes{};
+    Words<2> nibbles{};
+    BS_UNROLL
+    for (int i = 0; i < kRunLength; ++i) {
+      const uint32_t code = CodeOrZero(job.operand, line, first + i);
+      bytes.at[i / 4] |= code << (i % 4 * 8);
+      nibbles.at[i / 8] |= code << (i % 8 * 4);
+    }
+    const int64_t position = line * job.padded.columns + first;
+    if (job.operand.recipe.element == Element::kE2M1)
+      return nibbles.StoreWhole(job.output + position / 2);
+    bytes.StoreWhole(job.output + position);
+  });
+}
+
+__global__ void __launch_bounds__(kThreads) ScalesKernel(BS_KERNEL_PARAMETER Job job) {
+  const GemmOperand& operand = job.operand;
+  const int shift = BlockShift(operand.recipe.block);
+  const int64_t blocks = CeilDiv(operand.depth, int64_t{1} << shift);
+  for (int64_t i = ThreadInGrid(); i < operand.lines * blocks; i += ThreadsInGrid()) {
+    const int64_t line = i / blocks;
+    const int64_t block = i - line * blocks;
+    if (!OwnsScaleRow(job.map, line)) continue;
+    StoreScale(
+        job.map, job.scales, ScaleIndex(job.map, line, block),
+        StoredScaleAt(operand.recipe, operand.plane, operand.first_line + line, block << shift));
+  }
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads) ValuesKernel(BS_KERNEL_PARAMETER Job job) {
+  ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
+    float run[kRunLength];
+    WidenRun(job.operand, line, first, Scaling::kBlock, run);
+    Elements<kDType, kRunLength> elements;
+    BS_UNROLL
+    for (int i = 0; i < kRunLength; ++i) {
+      if constexpr (kDType == DType::kFp32) {
+        elements.at[i] = BitsOf(run[i]);
+      } else if (i % 2 == 0) {
+        elements.at[i / 2] = NarrowPair<kDType>({run[i], run[i + 1]});
+      }
+    }
+    elements.StoreWhole(job.output + (line * job.padded.columns + first) * SizeOf(kDType));
+  });
+}
+
+// With no output, it only checks.
+__global__ void __launch_bounds__(kThreads) RebaseKernel(BS_KERNEL_PARAMETER Job job) {
+  const GemmOperand& operand = job.operand;
+  const ElementSpec spec = SpecOf(operand.recipe.element);
+  ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
+    const auto exponent_at = [&](int64_t i) -> uint32_t {
+      if (line >= operand.lines || i >= operand.depth) return 0;
+      return StoredScaleAt(operand.recipe, operand.plane, operand.first_line + line, i);
+    };
+    uint32_t shared = 0;
+    for (int i = 0; i < 128; i += 32) shared = Larger(shared, exponent_at(first / 128 * 128 + i));
+    // Far short of this floor, a nonzero code has already become zero.
+    const float shrink = DecodeE8M0(127 - Smaller(shared - exponent_at(first), 64U));
+    bool exact = shared != 255;
+    Words<4> codes{};
+    BS_UNROLL
+    for (int i = 0; i < kRunLength; ++i) {
+      const float value = Decode(spec, CodeOrZero(operand, line, first + i)) * shrink;
+      const uint32_t code = Encode(spec, value);
+      exact = exact && Decode(spec, code) == value;
+      codes.at[i / 4] |= code << (i % 4 * 8);
+    }
+    if (job.output == nullptr) {
+      if (!exact) *job.inexact = 1;
+      return;
+    }
+    codes.StoreWhole(job.output + line * job.padded.columns + first);
+    if (first % 128 == 0)
+      StoreAt(job.scales, first / 128 * job.padded.rows + line, DecodeE8M0(shared));
+  });
+}
+
+struct Product {
+  GemmGroup group;
+  MatrixView sums;
+};
+
+__global__ void __launch_bounds__(kThreads) FinishKernel(BS_KERNEL_PARAMETER Product product) {
+  const GemmGroup& group = product.group;
+  for (int64_t i = ThreadInGrid(); i < group.a.lines * group.b.lines; i += ThreadsInGrid()) {
+    const int64_t m = i / group.b.lines;
+    const int64_t n = i - m * group.b.lines;
+    const auto sum = LoadAt<float>(product.sums.data, m * product.sums.row_stride + n);
+    StoreFinished(group.epilogue, m, n, sum * GlobalFactor(group.a, m) * GlobalFactor(group.b, n));
+  }
+}
+
+absl::Status LaunchOverRuns(Stream& stream, void (*kernel)(Job), const Job& job) {
+  return Launch(stream, kernel, BlocksForRuns(stream, job.padded.rows, job.padded.columns), job);
+}
+
+bool StartsOn16Bytes(const uint8_t* data, int64_t pitch) {
+  return reinterpret_cast<uintptr_t>(data) % 16 == 0 && pitch % 16 == 0;
+}
+
+bool IsUnpadded(const GemmOperand& operand, Extent padded) {
+  return padded == Extent{operand.lines, operand.depth};
+}
+
+}  // namespace
+
+bool IsExactInBf16(const GemmOperand& operand) {
+  if (!operand.quantized) return operand.plain.dtype == DType::kBf16;
+  return operand.recipe.format != Format::kFp8Block || operand.recipe.pow2_scales;
+}
+
+absl::StatusOr<Pack> Packer::Packed(const GemmOperand& operand, const std::string& form,
+                                    int64_t bytes, const PackCache::Fill& fill) {
+  const std::string key = absl::StrCat(form, "/", static_cast<int>(operand.plane.direction), "/",
+                                       operand.first_line, "/", operand.lines, "/", bytes);
+  return workspace_.Packed(operand.packs, key, bytes, fill);
+}
+
+absl::StatusOr<PackedLines> Packer::Codes(const GemmOperand& operand, Extent padded) {
+  const Plane& plane = operand.plane;
+  if (!plane.untransposed && IsUnpadded(operand, padded) &&
+      StartsOn16Bytes(plane.data, plane.pitch)) {
+    return PackedLines{plane.data + operand.first_line * plane.pitch, plane.pitch};
+  }
+  const int64_t per_byte = CodesPerByte(operand.recipe.element);
+  padded.columns = RoundUp(padded.columns, 16 * per_byte);
+  const int64_t pitch = padded.columns / per_byte;
+  BS_ASSIGN_OR_RETURN(
+      const Pack pack,
+      Packed(operand, absl::StrCat("codes ", pitch), padded.rows * pitch, [&](Pack& made) {
+        return LaunchOverRuns(stream_, CodesKernel, {operand, padded, made.bytes});
+      }));
+  return PackedLines{pack.bytes, pitch};
+}
+
+absl::StatusOr<const uint8_t*> Packer::Scales(const GemmOperand& operand, const char* layout,
+                                              const ScaleMap& map, int64_t bytes) {
+  BS_ASSIGN_OR_RETURN(
+      const Pack pack,
+      Packed(operand, absl::StrCat(layout, " ", map.line_shift), bytes, [&](Pack& made) {
+        BS_RETURN_IF_ERROR(stream_.Zero(made.bytes, bytes));
+        const int64_t count =
+            operand.lines * CeilDiv(operand.depth, BlockLength(operand.recipe.block));
+        return Launch(stream_, ScalesKernel, StridingBlocks(stream_, count),
+                      Job{operand, {}, nullptr, map, made.bytes});
+      }));
+  return pack.bytes;
+}
+
+absl::StatusOr<PackedLines> Packer::Values(const GemmOperand& operand, DType dtype, Extent padded) {
+  const MatrixView& plain = operand.plain;
+  const int64_t own_pitch = plain.row_stride * SizeOf(dtype);
+  if (!operand.quantized && plain.dtype == dtype && IsUnpadded(operand, padded) &&
+      StartsOn16Bytes(plain.data, own_pitch)) {
+    return PackedLines{plain.data + operand.first_line * own_pitch, own_pitch};
+  }
+  const int64_t pitch = padded.columns * SizeOf(dtype);
+  BS_ASSIGN_OR_RETURN(
+      const Pack pack,
+      Packed(operand, absl::StrCat("values ", pitch), padded.rows * pitch, [&](Pack& made) {
+        return LaunchOverRuns(
+            stream_,
+            dtype == DType::kBf16 ? ValuesKernel<DType::kBf16> : ValuesKernel<DType::kFp32>,
+            {operand, padded, made.bytes});
+      }));
+  return PackedLines{pack.bytes, pitch};
+}
+
+absl::StatusOr<bool> Packer::RebasesExactly(const GemmOperand& operand) {
+  uint32_t inexact = 0;
+  BS_ASSIGN_OR_RETURN(const Pack pack, Packed(operand, "rebases", sizeof inexact, [&](Pack& made) {
+                        BS_RETURN_IF_ERROR(stream_.Zero(made.bytes, sizeof inexact));
+                        const Job job{operand, {operand.lines, operand.depth},         nullptr, {},
+                                      nullptr, reinterpret_cast<uint32_t*>(made.bytes)};
+                        BS_RETURN_IF_ERROR(LaunchOverRuns(stream_, RebaseKernel, job));
+                        BS_RETURN_IF_ERROR(stream_.CopyOut(reinterpret_cast<uint8_t*>(&inexact),
+                                                           made.bytes, sizeof inexact));
+                        made.note = inexact == 0 ? 1 : 0;
+                        return absl::OkStatus();
+                      }));
+  return pack.note != 0;
+}
+
+absl::StatusOr<Packer::Rebased> Packer::Rebase(const GemmOperand& operand, Extent padded) {
+  const int64_t code_bytes = padded.rows * padded.columns;
+  const int64_t bytes = code_bytes + padded.rows * CeilDiv(padded.columns, 128) * 4;
+  BS_ASSIGN_OR_RETURN(const Pack pack, Packed(operand, "rebased", bytes, [&](Pack& made) {
+                        return LaunchOverRuns(
+                            stream_, RebaseKernel,
+                            {operand, padded, made.bytes, {}, made.bytes + code_bytes});
+                      }));
+  return Rebased{{pack.bytes, padded.columns}, pack.bytes + code_bytes};
+}
+
+absl::StatusOr<float> Packer::SharedGlobalFactor(const GemmOperand& operand) {
+  if (!operand.quantized || operand.recipe.global_scale == GlobalScale::kNone) return 1.0F;
+  if (operand.recipe.global_scale == GlobalScale::kRow) return FloatOf(kNanBits);
+  BS_ASSIGN_OR_RETURN(const Pack pack, Packed(operand, "global", 0, [&](Pack& made) {
+                        return stream_.CopyOut(
+                            reinterpret_cast<uint8_t*>(&made.note),
+                            reinterpret_cast<const uint8_t*>(operand.plane.global_scale),
+                            sizeof made.note);
+                      }));
+  return DequantizeFactor(operand.recipe, 1, pack.note);
+}
+
+absl::StatusOr<Packer::Target> Packer::TargetOf(const GemmGroup& group, Extent padded,
+                                                bool writes_dtype) {
+  const MatrixView& output = group.epilogue.output;
+  if (writes_dtype && OnlyScales(group.epilogue) && padded == Extent{output.rows, output.columns} &&
+      StartsOn16Bytes(output.data, output.row_stride * SizeOf(output.dtype))) {
+    BS_ASSIGN_OR_RETURN(const float a_factor, SharedGlobalFactor(group.a));
+    BS_ASSIGN_OR_RETURN(const float b_factor, SharedGlobalFactor(group.b));
+    const auto alpha = static_cast<float>(double{group.epilogue.alpha} * a_factor * b_factor);
+    if (std::isnormal(alpha)) return Target{output, alpha, true};
+  }
+  const int64_t stride = RoundUp(padded.columns, 4);
+  BS_ASSIGN_OR_RETURN(uint8_t* const sums, workspace_.Scratch(padded.rows * stride * 4));
+  return Target{{DType::kFp32, padded.rows, padded.columns, stride, sums}};
+}
+
+absl::Status Packer::Finish(const GemmGroup& group, const Target& target) {
+  if (target.is_output) return absl::OkStatus();
+  return Launch(stream_, FinishKernel, StridingBlocks(stream_, group.a.lines * group.b.lines),
+                Product{group, target.matrix});
+}
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,62 @@
+// Puts GEMM operands in the forms that matrix units and vendor libraries take, and finishes their
+// products. A resident operand is packed once. Padding is zero.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace blockscale::gpu {
+
+// Lines of K-contiguous elements, each starting on 16 bytes.
+struct PackedLines {
+  const uint8_t* data = nullptr;
+  int64_t pitch = 0;
+};
+
+// Whether every value, without its global scale, is a bf16.
+bool IsExactInBf16(const GemmOperand& operand);
+
+class Packer {
+ public:
+  Packer(Stream& stream, Workspace& workspace) : stream_(stream), workspace_(workspace) {}
+
+  // The codes, as `padded` lines and elements. In place if they are so already.
+  absl::StatusOr<PackedLines> Codes(const GemmOperand& operand, Extent padded);
+  // The block scales, at the places that `map` gives, in a buffer of `bytes`. `layout` names the
+  // map.
+  absl::StatusOr<const uint8_t*> Scales(const GemmOperand& operand, const char* layout,
+                                        const ScaleMap& map, int64_t bytes);
+  // The values without their global scale, as bf16 or fp32. padded.columns is a multiple of 16.
+  absl::StatusOr<PackedLines> Values(const GemmOperand& operand, DType dtype, Extent padded);
+
+  // Whether an MXFP8 operand loses nothing when each four blocks share their largest scale.
+  absl::StatusOr<bool> RebasesExactly(const GemmOperand& operand);
+  struct Rebased {
+    PackedLines codes;
+    const uint8_t* scales;  // fp32, as [128-block][padded line].
+  };
+  absl::StatusOr<Rebased> Rebase(const GemmOperand& operand, Extent padded);
+
+  // The GlobalFactor that all of an operand's lines share, or NaN if they have their own.
+  absl::StatusOr<float> SharedGlobalFactor(const GemmOperand& operand);
+
+  // Where a kernel that can only scale its product should write it.
+  struct Target {
+    MatrixView matrix;  // Each row starts on 16 bytes.
+    float alpha = 1;
+    bool is_output = false;
+  };
+  // The output itself if the kernel `writes_dtype`, and it is of `padded` size and needs nothing
+  // more; otherwise fp32 scratch.
+  absl::StatusOr<Target> TargetOf(const GemmGroup& group, Extent padded, bool writes_dtype);
+  // Applies whatever the target left for later: global scales and the epilogue.
+  absl::Status Finish(const GemmGroup& group, const Target& target);
+
+ private:
+  absl::StatusOr<Pack> Packed(const GemmOperand& operand, const std::string& form, int64_t bytes,
+                              const PackCache::Fill& fill);
+
+  Stream& stream_;
+  Workspace& workspace_;
+};
+
+}  // namespace blockscale::gpu

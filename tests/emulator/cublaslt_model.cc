@@ -1,0 +1,88 @@
+// A model of cuBLASLt, written from its manual: the layouts that it reads, and the rules by which
+// it refuses a product. Breaking a rule is an error here, so that a test notices.
+#include "kernels/cuda/cublaslt.h"
+#include "kernels/gpu/gpu_stream.h"
+
+namespace blockscale::cuda {
+namespace {
+
+bool IsNarrow(LtType type) { return type >= LtType::kE4M3; }
+bool IsHopperMode(LtScales scaling) { return scaling >= LtScales::kFp32Per128; }
+
+const char* BrokenRule(const LtProduct& p) {
+  for (const LtMatrix& matrix : {p.a, p.b, p.d}) {
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(matrix.data) |
+                           reinterpret_cast<uintptr_t>(matrix.scales) | matrix.pitch;
+    if (bits % 16 != 0) return "addresses and leading dimensions are multiples of 16 bytes";
+  }
+  if (!IsNarrow(p.a.type)) {
+    return p.a.type == p.b.type && (p.d.type == p.a.type || p.d.type == LtType::kFp32)
+               ? nullptr
+               : "D has the operands' type, or fp32";
+  }
+  if (p.a.type == LtType::kE5M2 && p.b.type == LtType::kE5M2) return "no E5M2 by E5M2";
+  if (p.k % (p.a.type == LtType::kE2M1 ? 32 : 16) != 0 || p.m % 4 != 0 || p.n % 4 != 0)
+    return "M, N and K are aligned";
+  if (!IsHopperMode(p.a.scaling)) {
+    return p.a.scaling == p.b.scaling && emulator::major >= 10
+               ? nullptr
+               : "1-D block scaling is Blackwell's, and the same on both sides";
+  }
+  if (p.a.scaling == LtScales::kFp32PerSquare && p.b.scaling == LtScales::kFp32PerSquare)
+    return "no 128x128 by 128x128";
+  return IsHopperMode(p.b.scaling) && emulator::major == 9 ? nullptr
+                                                           : "128-element scaling is Hopper's";
+}
+
+float ScaleAt(const LtMatrix& matrix, int64_t lines, int64_t depth, int64_t line, int64_t k) {
+  if (matrix.scaling == LtScales::kNone) return 1;
+  if (matrix.scaling == LtScales::kFp32Per128)
+    return LoadAt<float>(matrix.scales, k / 128 * lines + line);
+  if (matrix.scaling == LtScales::kFp32PerSquare)
+    return LoadAt<float>(matrix.scales, line / 128 * RoundUp(CeilDiv(depth, 128), 4) + k / 128);
+  const int64_t length = matrix.scaling == LtScales::kE4M3Per16 ? 16 : 32;
+  const int64_t inner = k / length;
+  const int64_t tile = (inner / 4 * 4 + line / 128 * RoundUp(CeilDiv(depth, length), 4)) * 128;
+  const uint8_t byte = matrix.scales[tile + line % 32 * 16 + line % 128 / 32 * 4 + inner % 4];
+  return length == 16 ? Decode(SpecOf(Element::kE4M3), byte) : DecodeE8M0(byte);
+}
+
+float ElementAt(const LtMatrix& matrix, int64_t line, int64_t k) {
+  const uint8_t* const row = matrix.data + line * matrix.pitch;
+  if (!IsNarrow(matrix.type)) return LoadValue(static_cast<DType>(matrix.type), row, k);
+  if (matrix.type == LtType::kE2M1)
+    return Decode(SpecOf(Element::kE2M1), row[k / 2] >> (k % 2 * 4) & 0xF);
+  return Decode(SpecOf(matrix.type == LtType::kE4M3 ? Element::kE4M3 : Element::kE5M2), row[k]);
+}
+
+std::vector<float> ValuesOf(const LtMatrix& matrix, int64_t lines, int64_t depth) {
+  std::vector<float> values(lines * depth);
+  for (int64_t i = 0; i < lines * depth; ++i) {
+    values[i] = ElementAt(matrix, i / depth, i % depth) *
+                ScaleAt(matrix, lines, depth, i / depth, i % depth);
+  }
+  return values;
+}
+
+}  // namespace
+
+absl::Status LtMultiply(Stream& stream, const LtProduct& product, uint8_t* /*workspace*/) {
+  if (!emulator::has_cublaslt) return absl::UnimplementedError("cuBLASLt is not available");
+  if (const char* rule = BrokenRule(product))
+    return absl::InternalError(absl::StrCat("cuBLASLt requires: ", rule));
+  static_cast<gpu::GpuStream&>(stream).handle()->Add([p = product] {
+    const std::vector<float> a = ValuesOf(p.a, p.m, p.k);
+    const std::vector<float> b = ValuesOf(p.b, p.n, p.k);
+    for (int64_t m = 0; m < p.m; ++m) {
+      for (int64_t n = 0; n < p.n; ++n) {
+        float sum = 0;
+        for (int64_t k = 0; k < p.k; ++k) sum += a[m * p.k + k] * b[n * p.k + k];
+        StoreValue(static_cast<DType>(p.d.type), const_cast<uint8_t*>(p.d.data) + m * p.d.pitch, n,
+                   p.alpha * sum);
+      }
+    }
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace blockscale::cuda

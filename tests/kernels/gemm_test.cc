@@ -1,0 +1,166 @@
+// Every GEMM kernel, against fp64 on the dequantized operands.
+#include <cmath>
+
+#include "kernels/gemm_oracle.h"
+#include "tests/kernels/device.h"
+
+namespace blockscale {
+namespace {
+
+using Results = std::map<std::string, HostTensor>;  // By kernel.
+
+// Holds each kernel that takes the GEMM to its own bound and to the norm bound.
+Results CheckedResults(const HostGemm& gemm) {
+  const GemmOracle oracle(gemm);
+  Results results;
+  ForEachKernel<GemmArgs>(
+      [&](const HostOperations& on) { return on.Gemm(gemm); },
+      [&](const auto& result, const Kernel<GemmArgs>& kernel) {
+        const HostTensor& output = results[kernel.name] = Must(result);
+        EXPECT_EQ(oracle.Check(output, kernel.accumulator, GemmNormBound(DeviceUnderTest())),
+                  absl::OkStatus());
+        const auto [rows, columns] = ExtentOf(output.shape);
+        for (int64_t row = 0; gemm.output_gap != 0 && columns != 0 && row + 1 < rows; ++row) {
+          ASSERT_TRUE(IsNan(output.At(row, columns)))
+              << "the gap after row " << row << " was written";
+        }
+      });
+  return results;
+}
+
+HostQuantized Quantized(const HostTensor& values, const std::string& recipe) {
+  return Must(Reference().Quantize(values, RecipeOf(recipe)));
+}
+
+TEST(Gemm, AnyPairShapeDirectionAndEpilogueIsWithinItsBound) {
+  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    Random random(seed);
+    const HostGemm gemm = RandomGemm(random);
+    const GemmSpecs specs = gemm.Specs();
+    SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", ToString(specs.a), " x ", ToString(specs.b[0]),
+                              " groups ", ToString(gemm.options.group_rows)));
+    CheckedResults(gemm);
+  }
+}
+
+TEST(Gemm, ManyTilesAndALongK) {
+  for (const char* b : {"format=fp8-block", "format=fp8-block block=128x128"}) {
+    CheckedResults(
+        {Quantized(Normal({1024, 140}), "format=fp8-block"), {Quantized(Normal({130, 140}), b)}});
+    CheckedResults(
+        {Quantized(Normal({2200, 16}), "format=fp8-block"), {Quantized(Normal({136, 16}), b)}});
+    CheckedResults(
+        {Quantized(Normal({2, 1800}), "format=fp8-block"), {Quantized(Normal({600, 1800}), b)}});
+  }
+}
+
+TEST(Gemm, ForwardDgradAndWgradFollowTheUnquantizedProducts) {
+  const HostTensor x = Normal({2, 20, 96});
+  const HostTensor w = Normal({72, 96});
+  const HostTensor dy = Normal({40, 72});
+  // The sum over k of a(m, k) * b(n, k).
+  const auto product = [](const HostTensor& a, Direction a_way, const HostTensor& b,
+                          Direction b_way) {
+    const auto at = [](const HostTensor& t, Direction way, int64_t line, int64_t k) {
+      return way == Direction::kRowwise ? t.At(line, k) : t.At(k, line);
+    };
+    const Extent left = Along(a_way, ExtentOf(a.shape));
+    HostTensor output =
+        HostTensor::Zeros(DType::kFp32, {left.rows, Along(b_way, ExtentOf(b.shape)).rows});
+    for (int64_t i = 0; i < left.rows * output.row_stride; ++i) {
+      float sum = 0;
+      for (int64_t k = 0; k < left.columns; ++k)
+        sum += at(a, a_way, i / output.row_stride, k) * at(b, b_way, i % output.row_stride, k);
+      output.Set(0, i, sum);
+    }
+    return output;
+  };
+  const auto expect_close = [&](const HostTensor& a, const std::string& a_recipe, Direction a_way,
+                                const HostTensor& b, const std::string& b_recipe, Direction b_way) {
+    const HostGemm gemm{Quantized(a, a_recipe),
+                        {Quantized(b, b_recipe)},
+                        {.a_direction = a_way, .b_direction = b_way, .dtype = DType::kFp32}};
+    for (const auto& [kernel, output] : CheckedResults(gemm)) {
+      EXPECT_LT(RelativeError(output, product(a, a_way, b, b_way)), 0.16)
+          << kernel << " " << a_recipe;
+    }
+  };
+  using enum Direction;
+  for (const std::string weights :
+       {"format=mxfp8 columnwise=untransposed", "format=fp8-block columnwise=transposed",
+        "format=nvfp4 columnwise=transposed"}) {
+    const std::string others = weights + (weights.starts_with("format=nvfp4") ? " rht=true" : "");
+    expect_close(x, others, kRowwise, w, weights, kRowwise);
+    expect_close(dy, others, kRowwise, w, weights, kColumnwise);
+    expect_close(dy, others, kColumnwise, x, others, kColumnwise);
+  }
+}
+
+TEST(Gemm, NanAndInfReachOnlyTheirOwnRowsAndColumns) {
+  for (const std::string format : {"format=mxfp8", "format=mxfp8 like=torchao", "format=fp8-block",
+                                   "format=fp8-block element=e4m3fnuz", "format=mxfp4"}) {
+    for (const int64_t rows : {3, 20}) {
+      HostTensor a = Normal({rows, 150});
+      HostTensor b = Normal({40, 150});
+      a.Set(1, 149, NAN);
+      b.Set(39, 140, NAN);
+      SCOPED_TRACE(format);
+      CheckedResults({Quantized(a, format + " non-finite=propagate"),
+                      {Quantized(b, format + " non-finite=propagate")}});
+    }
+  }
+}
+
+TEST(Gemm, ABetaOfZeroLeavesCUnread) {
+  HostGemm gemm{Quantized(Normal({2, 32}), "format=mxfp8"),
+                {Quantized(Normal({3, 32}), "format=mxfp8")}};
+  const Results without = CheckedResults(gemm);
+  gemm.c = Constant({2, 3}, NAN);
+  gemm.options.beta = 0;
+  EXPECT_EQ(CheckedResults(gemm), without);
+}
+
+TEST(Pitfall, No128RuleReachesAnMxfp8Gemm) {
+  for (const int64_t rows : {1, 33}) {
+    CheckedResults({Quantized(Normal({rows, 2880}), "format=mxfp8"),
+                    {Quantized(Normal({24, 2880}), "format=mxfp8 scale-layout=swizzled")}});
+  }
+}
+
+TEST(Pitfall, ScalesDoNotFollowTheDataStride) {
+  for (const int64_t rows : {4, 24}) {
+    const HostQuantized a = Quantized(Normal({rows, 384}), "format=fp8-block");
+    const HostQuantized b = Quantized(Normal({144, 384}), "format=fp8-block block=128x128");
+    EXPECT_EQ(CheckedResults({WithPitch(a, 640), {WithPitch(b, 400)}}), CheckedResults({a, {b}}));
+  }
+}
+
+TEST(Pitfall, GroupsAroundAnEmptyExpertEqualSeparateCalls) {
+  for (const char* recipe : {"format=mxfp8", "format=fp8-block"}) {
+    Random random(1);
+    const HostTensor a = Normal({256, 64});
+    HostGemm grouped{
+        Quantized(a, recipe), {}, {.group_rows = {128, 0, 128}, .dtype = DType::kFp32}};
+    for (int i = 0; i < 3; ++i)
+      grouped.b.push_back(
+          Quantized(SampleTensor(random, DType::kBf16, {32, 64}, Values::kNormal), recipe));
+    const Results together = CheckedResults(grouped);
+    for (const int64_t half : {0, 1}) {
+      const auto half_of = [&](const Bytes& bytes) {
+        return Bytes(bytes.begin() + half * std::ssize(bytes) / 2,
+                     bytes.begin() + (half + 1) * std::ssize(bytes) / 2);
+      };
+      const HostGemm alone{Quantized({a.dtype, {128, 64}, 64, half_of(a.bytes)}, recipe),
+                           {grouped.b[2 * half]}};
+      for (const auto& [kernel, output] : CheckedResults(alone)) {
+        // A kernel that checks its operands may take one expert and decline another.
+        if (together.contains(kernel)) {
+          EXPECT_TRUE(Same(half_of(together.at(kernel).bytes), output.bytes)) << kernel;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace blockscale
