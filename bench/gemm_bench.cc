@@ -133,13 +133,15 @@ void Measure(benchmark::State& state, const Setup& setup, const Case& test) try 
   state.SkipWithError(error.what());
 }
 
-// Uneven counts that average about `mean`, some of them zero.
-std::vector<int64_t> UnevenRows(int experts, int64_t mean) {
+GemmShape Dense(int64_t m, int64_t n, int64_t k) { return {{m}, n, k}; }
+
+// 32 uneven row counts that average about `mean`, some of them zero.
+GemmShape Experts(int64_t mean) {
   Random random(3);
-  std::vector<int64_t> counts(experts);
+  std::vector<int64_t> counts(32);
   for (int64_t& count : counts)
     count = random() % 8 == 0 ? 0 : static_cast<int64_t>(random() % (mean * 7 / 3));
-  return counts;
+  return {counts, 2880, 2880};
 }
 
 constexpr const char* kBlockwise = "format=fp8-block";
@@ -151,34 +153,35 @@ constexpr std::pair<const char*, const char*> kPairs[] = {{kBlockwise, kBlockwis
 std::vector<Case> CpuCases() {
   std::vector<Case> cases;
   for (const auto& [a, b] : kPairs) {
-    for (const GemmShape& shape : {GemmShape{{1024}, 4096, 7168}, GemmShape{{2048}, 2880, 2880}})
+    for (const GemmShape& shape : {Dense(1024, 4096, 7168), Dense(2048, 2880, 2880)})
       cases.push_back({shape, a, b, "", "openblas", 0.9});
     for (const int64_t rows : {1, 16, 64, 128})
-      cases.push_back({{{rows}, 7168, 16384}, a, b, "", "openblas", rows == 1 ? 2.0 : 0});
-    cases.push_back({{UnevenRows(32, 32), 2880, 2880}, a, b, "", "openblas", 0});
+      cases.push_back({Dense(rows, 7168, 16384), a, b, "", "openblas", rows == 1 ? 2.0 : 0});
+    cases.push_back({Experts(32), a, b, "", "openblas", 0});
   }
   return cases;
 }
 
 std::vector<Case> GpuCases(bool hopper) {
-  const GemmShape large[] = {{{4096}, 7168, 16384}, {{4096}, 4096, 7168}, {{4096}, 2880, 2880}};
+  const GemmShape large[] = {Dense(4096, 7168, 16384), Dense(4096, 4096, 7168),
+                             Dense(4096, 2880, 2880)};
   std::vector<Case> cases;
   const auto against_library = [&](const GemmShape& shape, const char* ours, double target) {
     if (hopper)
       cases.push_back({shape, kBlockwise, kBlockwiseWeights, ours, "cublaslt-native", target});
   };
   for (const GemmShape& shape : large) against_library(shape, "hopper-wgmma", 1.0);
-  for (const int64_t rows : {1, 16}) against_library({{rows}, 7168, 16384}, "gpu-skinny", 1.3);
+  for (const int64_t rows : {1, 16}) against_library(Dense(rows, 7168, 16384), "gpu-skinny", 1.3);
   for (const int64_t rows : {1, 16, 64, 128})
-    against_library({{rows}, 7168, 16384}, "hopper-wgmma", rows <= 64 ? 1.3 : 0);
-  against_library({UnevenRows(32, 128), 2880, 2880}, "hopper-wgmma", 1.3);
+    against_library(Dense(rows, 7168, 16384), "hopper-wgmma", rows <= 64 ? 1.3 : 0);
+  against_library(Experts(128), "hopper-wgmma", 1.3);
   for (const auto& [a, b] : kPairs) {
     for (const GemmShape& shape : large) {
       if (b != std::string(kBlockwiseWeights))
         cases.push_back({shape, a, b, "", "cublaslt-bf16", 0.9});
     }
     for (const int64_t rows : {1, 16})
-      cases.push_back({{{rows}, 7168, 16384}, a, b, "", "copy", 0.8});
+      cases.push_back({Dense(rows, 7168, 16384), a, b, "", "copy", 0.8});
   }
   return cases;
 }

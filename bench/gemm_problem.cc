@@ -99,11 +99,11 @@ absl::Status GemmProblem::Verify(const std::string& kernel) {
       std::ranges::find(kernels, kernel, &Kernel<GemmArgs>::name)->accumulator;
   const MatrixView& output = call_.output;
   const HostTensor a = Reference().Dequantize(sample_a_, DType::kFp32).value();
-  for (const int64_t row : {int64_t{0}, output.rows - 1}) {
+  const Extent last{output.rows - 1, (output.columns / kSampleLines - 1) * kSampleLines};
+  for (const auto [row, column] : {Extent{}, last}) {
     HostGemm gemm{.b = {sample_b_}, .plain_a = HostTensor::Zeros(DType::kFp32, {1, shape_.k})};
     for (int64_t k = 0; k < shape_.k; ++k) gemm.plain_a.Set(0, k, a.At(row % kSampleLines, k));
     HostTensor actual = HostTensor::Zeros(output.dtype, {1, kSampleLines});
-    const int64_t column = row == 0 ? 0 : (output.columns / kSampleLines - 1) * kSampleLines;
     uint8_t* const place = output.data + (row * output.row_stride + column) * SizeOf(output.dtype);
     BS_RETURN_IF_ERROR(stream_->CopyOut(actual.bytes.data(), place, std::ssize(actual.bytes)));
     BS_RETURN_IF_ERROR(GemmOracle(gemm).Check(actual, accumulator, GemmNormBound(backend_)));

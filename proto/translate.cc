@@ -81,6 +81,7 @@ absl::StatusOr<Recipe> ReadRecipe(const v1::Recipe& message) {
 
 void WriteRecipe(const Recipe& recipe, v1::Recipe* message) {
   const pb::Reflection& reflection = *v1::Recipe::GetReflection();
+  message->Clear();
   const RecipeOptions options = OptionsOf(recipe);
   ForEachOption(options,
                 [&]<typename T>(const char* name, const std::optional<T>& option, const char*) {

@@ -15,6 +15,18 @@ inline constexpr int64_t kLongestDecode = 2048;
 inline constexpr int64_t kDecodePrefetchDistance = 2048;
 inline constexpr int64_t kMostBlocks = kLongestDecode / 16;
 
+// The loop vectorises only with the recipe's choices made outside it.
+inline void ApplyGlobalScale(const Recipe& recipe, float global, int64_t count,
+                             float* HWY_RESTRICT factors) {
+  WithScaleRule<ScaleRule::kNvTe>(recipe.scale_rule, [&](auto rule) HWY_ATTR {
+    const Recipe fixed{
+        .scale_rule = rule, .global_scale = GlobalScale::kTensor, .e4m3_max = recipe.e4m3_max};
+    InLanes(count, [=](int64_t i) BS_INLINE_LAMBDA {
+      factors[i] = DequantizeFactor(fixed, factors[i], global);
+    });
+  });
+}
+
 // Sets the DequantizeFactor of each block of a segment, and 0 for one past it, which a pack may
 // reach. Returns the largest magnitude among them, or NaN.
 inline float LoadFactors(const Recipe& recipe, const Plane& plane, int64_t line, int64_t first,
@@ -28,11 +40,10 @@ inline float LoadFactors(const Recipe& recipe, const Plane& plane, int64_t line,
              plane.map.type == ScaleType::kE8M0) {
     for (int64_t i = 0; i < blocks; ++i) factors[i] = DecodeE8M0(bytes[i]);
   } else {
-    const Recipe local = recipe;
-    const float global = GlobalScaleAt(local, plane, line);
-    InLanes(blocks, [&](int64_t i) BS_INLINE_LAMBDA {
-      factors[i] = DequantizeFactor(local, DecodeScale(Format::kNvfp4, bytes[i]), global);
-    });
+    InLanes(blocks, [&](int64_t i)
+                        BS_INLINE_LAMBDA { factors[i] = DecodeScale(Format::kNvfp4, bytes[i]); });
+    if (recipe.global_scale != GlobalScale::kNone)
+      ApplyGlobalScale(recipe, GlobalScaleAt(recipe, plane, line), blocks, factors);
   }
   factors[blocks] = 0;
   uint32_t largest = 0;

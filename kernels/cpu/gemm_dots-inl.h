@@ -50,15 +50,23 @@ class DotMultiplier {
   template <int kRows>
   HWY_NOINLINE void AddDots(OperandReader& b, const Tile& segments, int64_t first_row) {
     for (int64_t line = 0; line < segments.rows; ++line) {
-      Floats sums[kRows][2];
+      // One row alone needs four sums, taken in turn, to cover the latency of a multiply-add.
+      constexpr int kSums = kRows == 1 ? 4 : 2;
+      Floats sums[kRows][kSums];
       const auto reset = [&]() BS_INLINE_LAMBDA {
-        for (auto& pair : sums) pair[0] = pair[1] = hn::Zero(kF32);
+        BS_UNROLL
+        for (int i = 0; i < kRows * kSums; ++i) sums[i / kSums][i % kSums] = hn::Zero(kF32);
       };
       const auto add = [&](int64_t i, Floats low, Floats high) BS_INLINE_LAMBDA {
         BS_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          sums[r][0] = hn::MulAdd(low, hn::Load(kF32, &a_[r][i]), sums[r][0]);
-          sums[r][1] = hn::MulAdd(high, hn::Load(kF32, &a_[r][i + kFloatLanes]), sums[r][1]);
+          const Floats first = hn::MulAdd(low, hn::Load(kF32, &a_[r][i]), sums[r][0]);
+          const Floats second =
+              hn::MulAdd(high, hn::Load(kF32, &a_[r][i + kFloatLanes]), sums[r][1]);
+          sums[r][0] = sums[r][kSums - 2];
+          sums[r][1] = sums[r][kSums - 1];
+          sums[r][kSums - 2] = first;
+          sums[r][kSums - 1] = second;
         }
       };
       reset();
@@ -70,8 +78,9 @@ class DotMultiplier {
       }
       BS_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        sums_[first_row + r][line] +=
-            hn::GetLane(hn::SumOfLanes(kF32, hn::Add(sums[r][0], sums[r][1])));
+        Floats total = hn::Add(sums[r][0], sums[r][1]);
+        if constexpr (kSums == 4) total = hn::Add(total, hn::Add(sums[r][2], sums[r][3]));
+        sums_[first_row + r][line] += hn::GetLane(hn::SumOfLanes(kF32, total));
       }
     }
   }

@@ -15,7 +15,18 @@ namespace blockscale::cpu::HWY_NAMESPACE {
 class OperandReader {
  public:
   explicit OperandReader(const GemmOperand& operand)
-      : operand_(operand), decode_(operand.recipe, operand.plane) {}
+      : operand_(operand),
+        decode_(operand.recipe, operand.plane),
+        rebias_(operand.recipe.element == Element::kE4M3 ? 256 : 1) {
+    const Recipe& recipe = operand.recipe;
+    if (!operand.quantized || recipe.global_scale != GlobalScale::kTensor) return;
+    const float global = GlobalScaleAt(recipe, operand.plane, 0);
+    for (; table_size_ < 127; ++table_size_) {
+      table_[table_size_] =
+          DequantizeFactor(recipe, DecodeScale(recipe.format, table_size_), global);
+      if (!IsFinite(table_[table_size_])) break;
+    }
+  }
 
   // `first` is a multiple of 128 and `count` at most kLongestDecode. `output` has room for `count`
   // rounded up to 32, and is zero from `count` to there.
@@ -39,8 +50,7 @@ class OperandReader {
     if (!operand_.quantized || plane.untransposed || SpecOf(recipe.element).unsigned_zero)
       return false;
     const int64_t stored_line = operand_.first_line + line;
-    const float largest = LoadFactors(recipe, plane, stored_line, first, count, factors_);
-    if (!IsFinite(largest * kE4M3Rebias)) return false;
+    if (!LoadVisitFactors(stored_line, first, count)) return false;
     const uint8_t* const codes =
         plane.data + stored_line * plane.pitch + first / CodesPerByte(recipe.element);
     const int length = BlockLength(recipe.block);
@@ -52,7 +62,6 @@ class OperandReader {
       return length == 32 ? VisitPacks<Element::kE5M2, 32>(codes, count, visit)
                           : VisitPacks<Element::kE5M2, 128>(codes, count, visit);
     }
-    for (int64_t i = 0; i < CeilDiv(count, length); ++i) factors_[i] *= kE4M3Rebias;
     return length == 32 ? VisitPacks<Element::kE4M3, 32>(codes, count, visit)
                         : VisitPacks<Element::kE4M3, 128>(codes, count, visit);
 #else
@@ -61,7 +70,27 @@ class OperandReader {
   }
 
  private:
-  static constexpr float kE4M3Rebias = 256;
+  // Sets factors_ for what AsFp16 gives. Returns whether all are finite.
+  bool LoadVisitFactors(int64_t stored_line, int64_t first, int64_t count) {
+    const int shift = BlockShift(operand_.recipe.block);
+    const int64_t blocks = (count + (1 << shift) - 1) >> shift;
+    if (table_size_ == 0) {
+      const float rebias = rebias_;
+      const float largest =
+          LoadFactors(operand_.recipe, operand_.plane, stored_line, first, count, factors_);
+      for (int64_t i = 0; i < blocks; ++i) factors_[i] *= rebias;
+      return IsFinite(largest * rebias);
+    }
+    uint8_t bytes[kMostBlocks];
+    GatherScales(operand_.plane, stored_line, first >> shift, blocks, bytes);
+    uint8_t largest = 0;
+    for (int64_t i = 0; i < blocks; ++i) largest = Larger(largest, bytes[i]);
+    if (largest >= table_size_) return false;
+    _Pragma("GCC unroll 8")
+    for (int64_t i = 0; i < blocks; ++i) factors_[i] = table_[bytes[i]];
+    factors_[blocks] = 0;
+    return true;
+  }
 
   HWY_NOINLINE void WidenAnything(int64_t line, int64_t first, int64_t count, float* output) {
     const int64_t stored_line = operand_.first_line + line;
@@ -84,7 +113,7 @@ class OperandReader {
 
 #if BS_CPU_HAS_VECTORS
   // Every element is an fp16 after a shift or a lookup, and the CPU widens those in one step. An
-  // E4M3 comes out kE4M3Rebias too small.
+  // E4M3 comes out 256 times too small.
   template <Element kElement>
   static HWY_INLINE Shorts AsFp16(const uint8_t* source) {
     if constexpr (kElement == Element::kE2M1) {
@@ -116,26 +145,31 @@ class OperandReader {
   template <Element kElement, int kLength, typename Visitor>
   HWY_INLINE bool VisitPacks(const uint8_t* line, int64_t line_count, const Visitor& visit) const {
     constexpr int64_t kBits = 8 / CodesPerByte(kElement);
-    constexpr int64_t kBytes = kPack * kBits / 8;
     const hn::Half<decltype(kI16)> half;
     const hn::Rebind<hwy::float16_t, decltype(kF32)> fp16;
     // Callers go on to the same segment of the following lines.
     const int64_t ahead = 2 * operand_.plane.pitch;
+    // A step is whole blocks and at least 32 bytes, so each factor is loaded once.
+    constexpr int64_t kStep = Larger<int64_t>(kLength, 256 / kBits);
+    const auto visit_pack = [&](const uint8_t* source, int64_t first, const float* factors,
+                                int64_t i) BS_INLINE_LAMBDA {
+      const Shorts bits = AsFp16<kElement>(source + i * kBits / 8);
+      const Floats low = hn::PromoteTo(kF32, hn::BitCast(fp16, hn::LowerHalf(half, bits)));
+      const Floats high = hn::PromoteTo(kF32, hn::BitCast(fp16, hn::UpperHalf(half, bits)));
+      visit(first + i, hn::Mul(low, hn::Set(kF32, factors[i / kLength])),
+            hn::Mul(high, hn::Set(kF32, factors[(i + kFloatLanes) / kLength])));
+    };
     InWholeChunks<kLength, kPack, kBits>(
         line, line_count,
         [&](const uint8_t* source, int64_t first, int64_t count) BS_INLINE_LAMBDA {
-          _Pragma("GCC unroll 2")
-          for (size_t i = first; i < static_cast<size_t>(first + count);
-               i += kPack, source += kBytes) {
-            Prefetch<kBytes>(source, ahead);
-            const Shorts bits = AsFp16<kElement>(source);
-            const Floats low = hn::PromoteTo(kF32, hn::BitCast(fp16, hn::LowerHalf(half, bits)));
-            const Floats high = hn::PromoteTo(kF32, hn::BitCast(fp16, hn::UpperHalf(half, bits)));
-            visit(static_cast<int64_t>(i), hn::Mul(low, hn::Set(kF32, factors_[i / kLength])),
-                  hn::Mul(
-                      high,
-                      hn::Set(kF32, factors_[(kLength < kPack ? i + kFloatLanes : i) / kLength])));
+          const float* factors = factors_ + first / kLength;
+          for (; count >= kStep; count -= kStep, first += kStep, source += kStep * kBits / 8,
+                                 factors += kStep / kLength) {
+            Prefetch<kStep * kBits / 8>(source, ahead);
+            BS_UNROLL
+            for (int64_t i = 0; i < kStep; i += kPack) visit_pack(source, first, factors, i);
           }
+          for (int64_t i = 0; i < count; i += kPack) visit_pack(source, first, factors, i);
         });
     return AllFinite<kElement>(line, line_count);
   }
@@ -143,6 +177,10 @@ class OperandReader {
 
   const GemmOperand& operand_;
   LineDecoder<DType::kFp32> decode_;
+  const float rebias_;
+  // NVFP4 has so many blocks that looking their factors up beats computing them.
+  uint32_t table_size_ = 0;
+  float table_[127];
   HWY_ALIGN float factors_[kMostBlocks + 1];
 };
 

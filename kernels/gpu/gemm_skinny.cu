@@ -4,7 +4,11 @@
 // A block takes 32 lines of B, and its eight squads of 32 lanes take turns along K. Of each chunk
 // of 128, a lane holds 32 consecutive elements of four lines. That is not the order in which the
 // instruction numbers K, but a sum does not care, so long as A is laid out to match.
+#include <algorithm>
+#include <array>
+
 #include "kernels/gpu/group_table.cuh"
+#include "kernels/gpu/pack.h"
 #include "kernels/gpu/words.cuh"
 
 namespace blockscale::gpu {
@@ -13,7 +17,6 @@ namespace {
 constexpr int kChunk = 128;
 constexpr int kPerLane = 32;
 constexpr int kLines = 32;
-constexpr int kLinesPerLane = 4;
 constexpr int kSquads = kThreads / 32;
 
 // A's bf16 values as [row][chunk][quarter of a lane's elements][lane][8], and the fp32 scale of
@@ -27,9 +30,17 @@ struct Activations {
   float* scales;
 };
 
+struct Group {
+  GemmGroup gemm;
+  PackedLines codes;      // Of whole lanes' shares.
+  const uint8_t* scales;  // As [line][chunk][block].
+};
+
 struct Parameters {
-  GroupTable<GemmGroup> groups;
+  GroupTable<Group> groups;
   Activations activations;
+  ElementSpec spec;  // Of the weights.
+  int shares;        // In a line.
 };
 
 BS_DEVICE bool ScalesLater(const GemmOperand& operand) {
@@ -74,123 +85,130 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A lane's share of one chunk of one line.
-template <int kBits>
-struct LaneCodes {
-  Words<kBits> codes;
-  uint32_t stored[2];  // The scales of its two halves.
+template <Format kFormat>
+struct Share {
+  static constexpr int kBits = kFormat == Format::kMxfp4 || kFormat == Format::kNvfp4 ? 4 : 8;
+  static constexpr bool kScalesLater = kFormat == Format::kFp8Block;
+  using Stored =
+      std::conditional_t<kScalesLater, uint32_t,
+                         std::conditional_t<kFormat == Format::kNvfp4, uint16_t, uint8_t>>;
+  static constexpr int kStoredPerChunk = kScalesLater ? 1 : kChunk / kPerLane;
 
-  // Past the end of the line, the codes are zero and the scales those of its last block.
-  BS_DEVICE void Load(const GemmOperand& b, int64_t stored_line, int64_t first) {
-    constexpr int kShift = kBits == 4 ? 1 : 0;
-    codes.template Load<uint8_t>(b.plane.data, stored_line * b.plane.pitch + (first >> kShift),
-                                 (b.depth - first + kShift) >> kShift);
-    stored[0] = StoredScaleAt(b.recipe, b.plane, stored_line, Smaller(first, b.depth - 1));
-    stored[1] = kBits == 4 ? StoredScaleAt(b.recipe, b.plane, stored_line,
-                                           Smaller(first + kRunLength, b.depth - 1))
-                           : stored[0];
-  }
+  Words<kBits> codes;
+  uint32_t stored;  // Its scale or, for NVFP4, its two.
 };
 
-// Turns a LaneCodes into bf16 pairs.
-template <int kBits>
+// Turns a Share into bf16 pairs.
+template <Format kFormat>
 class PairDecoder {
  public:
-  BS_DEVICE void Prepare(const Recipe& recipe, const ElementSpec& spec,
-                         const LaneCodes<kBits>& lane) {
-    shift_ = 9 - kBits + spec.mantissa_bits;
-    mask_ = ((spec.sign_bit - 1) << (7 - spec.mantissa_bits)) * 0x10001;
-    rebias_ = ((254 - spec.bias) << 7) * 0x10001;
-    const bool later = recipe.format == Format::kFp8Block;
+  BS_DEVICE PairDecoder(const ElementSpec& spec, const Share<kFormat>& share)
+      : spec_(spec), share_(share) {
     bool finite = true;
     if constexpr (kBits == 8) {
       BS_UNROLL
-      for (const uint32_t word : lane.codes.at) finite = finite && !HasNonFinite(spec, word);
+      for (const uint32_t word : share.codes.at) finite &= !HasNonFinite(spec, word);
     }
     BS_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float scale = later ? 1 : DecodeScale(recipe.format, lane.stored[half]);
+      const uint32_t byte =
+          (kFormat == Format::kNvfp4 ? share.stored >> (8 * half) : share.stored) & 0xFF;
+      const float scale = share.kScalesLater ? 1 : DecodeScale(kFormat, byte);
       scales_[half] = (finite ? BitsOf(scale) >> 16 : kBf16Nan) * 0x10001;
     }
   }
 
   // Laid over a bf16's low exponent bits, a code is its value times a power of two.
-  BS_DEVICE uint32_t Pair(const LaneCodes<kBits>& lane, int index) const {
+  BS_DEVICE uint32_t operator[](int index) const {
     constexpr int kPerWord = 16 / kBits;
-    const uint32_t on_top = lane.codes.at[index / kPerWord]
+    const uint32_t mask = ((spec_.sign_bit - 1) << (7 - spec_.mantissa_bits)) * 0x10001;
+    const uint32_t on_top = share_.codes.at[index / kPerWord]
                             << (16 - kBits * (index % kPerWord + 1));
-    const uint32_t tiny = (on_top & 0x80008000) | ((on_top >> shift_) & mask_);
-    return MultiplyBf16Pairs(MultiplyBf16Pairs(tiny, rebias_), scales_[index / 8]);
+    const uint32_t tiny =
+        (on_top & 0x80008000) | ((on_top >> (9 - kBits + spec_.mantissa_bits)) & mask);
+    return MultiplyBf16Pairs(MultiplyBf16Pairs(tiny, ((254 - spec_.bias) << 7) * 0x10001),
+                             scales_[index / 8]);
   }
 
  private:
-  int shift_ = 0;
-  uint32_t mask_ = 0;
-  uint32_t rebias_ = 0;
-  uint32_t scales_[2] = {};
+  static constexpr int kBits = Share<kFormat>::kBits;
+
+  const ElementSpec& spec_;
+  const Share<kFormat>& share_;
+  uint32_t scales_[2];
 };
 
 // Adds one chunk's products for lines l and l + 8 of a tile of 16, and 8 * kHalves rows.
-template <int kBits, int kHalves>
-BS_DEVICE void AddChunk(const Recipe& recipe, const ElementSpec& spec,
-                        const LaneCodes<kBits>* lines, const Words<16> (&rows)[kHalves],
-                        const float (&row_scales)[kHalves][2], float (&totals)[kHalves][4]) {
-  PairDecoder<kBits> decoders[2];
-  decoders[0].Prepare(recipe, spec, lines[0]);
-  decoders[1].Prepare(recipe, spec, lines[1]);
+template <Format kFormat, int kHalves>
+BS_DEVICE void AddChunk(const ElementSpec& spec, const Share<kFormat> (&lines)[2],
+                        const Words<16> (&rows)[kHalves], const float (&row_scales)[kHalves][2],
+                        float (&totals)[kHalves][4]) {
+  const PairDecoder<kFormat> upper(spec, lines[0]);
+  const PairDecoder<kFormat> lower(spec, lines[1]);
   float sums[kHalves][4] = {};
   BS_UNROLL
   for (int pair = 0; pair < kPerLane / 2; pair += 2) {
-    const uint32_t weights[] = {decoders[0].Pair(lines[0], pair), decoders[1].Pair(lines[1], pair),
-                                decoders[0].Pair(lines[0], pair + 1),
-                                decoders[1].Pair(lines[1], pair + 1)};
+    const uint32_t weights[] = {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]};
     BS_UNROLL
     for (int half = 0; half < kHalves; ++half)
       MultiplyAdd16x8x16(weights, rows[half].at[pair], rows[half].at[pair + 1], sums[half]);
   }
   BS_UNROLL
   for (int i = 0; i < 4 * kHalves; ++i) {
-    const float line_scale =
-        recipe.format == Format::kFp8Block ? FloatOf(lines[i % 4 / 2].stored[0]) : 1;
-    float& total = totals[i / 4][i % 4];
-    total = fmaf(sums[i / 4][i % 4] * line_scale, row_scales[i / 4][i % 2], total);
+    const float sum = sums[i / 4][i % 4];
+    const float scaled =
+        Share<kFormat>::kScalesLater ? sum * FloatOf(lines[i % 4 / 2].stored) : sum;
+    totals[i / 4][i % 4] = fmaf(scaled, row_scales[i / 4][i % 2], totals[i / 4][i % 4]);
   }
 }
 
-template <int kBits, int kHalves>
+template <Format kFormat, int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
     SkinnyKernel(BS_KERNEL_PARAMETER Parameters parameters) {
+  using LaneShare = Share<kFormat>;
   __shared__ float squad_sums[kSquads][8 * kHalves][kLines + 1];
   const auto& entry = parameters.groups.Find(blockIdx.x);
-  const GemmGroup& group = entry.group;
-  const GemmOperand b = group.b;
+  const GemmGroup& group = entry.group.gemm;
   const Activations& a = parameters.activations;
-  const ElementSpec spec = SpecOf(b.recipe.element);
+  const auto chunks = static_cast<int>(a.chunks);
   const int64_t first_line = (blockIdx.x - entry.first_tile) * kLines;
   const int squad = static_cast<int>(threadIdx.x) / 32;
   const int across = static_cast<int>(threadIdx.x) % 32 / 4;
   const int along = static_cast<int>(threadIdx.x) % 4;
+
   // Lines and rows past the end repeat the last one, and are not stored.
-  const auto load = [&](int64_t chunk, LaneCodes<kBits>(&lines)[kLinesPerLane]) {
+  const auto last_line = static_cast<int>(Smaller<int64_t>(group.b.lines - first_line, kLines) - 1);
+  const auto last_row = static_cast<int>(group.a.lines - 1);
+  const auto pitch = static_cast<int>(entry.group.codes.pitch);
+  const uint8_t* const codes = entry.group.codes.data + first_line * pitch;
+  const uint8_t* const scales = entry.group.scales + first_line * chunks *
+                                                         LaneShare::kStoredPerChunk *
+                                                         sizeof(typename LaneShare::Stored);
+  const int64_t first_row_chunk = (group.a.first_line - a.a.first_line) * chunks;
+  const auto load = [&](int chunk, int tile, LaneShare(&lines)[2]) {
     BS_UNROLL
-    for (int i = 0; i < kLinesPerLane; ++i) {
-      lines[i].Load(b, b.first_line + Smaller(first_line + 8 * i + across, b.lines - 1),
-                    chunk * kChunk + along * kPerLane);
+    for (int i = 0; i < 2; ++i) {
+      const int line = Smaller(16 * tile + 8 * i + across, last_line);
+      const int scale =
+          (line * chunks + chunk) * LaneShare::kStoredPerChunk + along % LaneShare::kStoredPerChunk;
+      lines[i] = {};
+      if (4 * chunk + along < parameters.shares)
+        lines[i].codes.LoadWhole(codes +
+                                 (line * pitch + (4 * chunk + along) * 4 * LaneShare::kBits));
+      if (chunk < chunks) lines[i].stored = LoadAt<typename LaneShare::Stored>(scales, scale);
     }
   };
-  const int64_t first_row = group.a.first_line - a.a.first_line;
-  const int last_row = static_cast<int>(group.a.lines) - 1;
 
+  // Each tile's next load is in flight while the other tile is multiplied.
   float totals[2][kHalves][4] = {};
-  LaneCodes<kBits> next[kLinesPerLane];
-  load(squad, next);
+  LaneShare tiles[2][2];
+  load(squad, 0, tiles[0]);
+  load(squad, 1, tiles[1]);
   // Every squad takes the same number of turns, since two may share a wave.
-  for (int64_t chunk = squad; chunk - squad < a.chunks; chunk += kSquads) {
-    LaneCodes<kBits> lines[kLinesPerLane];
-    BS_UNROLL
-    for (int i = 0; i < kLinesPerLane; ++i) lines[i] = next[i];
-    load(chunk + kSquads, next);
+  BS_KEEP_LOOP
+  for (int chunk = squad; chunk - squad < chunks; chunk += kSquads) {
     const auto row_chunk = [&](int row) {
-      return (first_row + Smaller(row, last_row)) * a.chunks + Smaller(chunk, a.chunks - 1);
+      return first_row_chunk + (Smaller(row, last_row) * chunks + Smaller(chunk, chunks - 1));
     };
     Words<16> rows[kHalves];
     float row_scales[kHalves][2];
@@ -205,8 +223,11 @@ __global__ void __launch_bounds__(kThreads, 2)
       row_scales[half][0] = a.scales[row_chunk(8 * half + 2 * along)];
       row_scales[half][1] = a.scales[row_chunk(8 * half + 2 * along + 1)];
     }
-    AddChunk(b.recipe, spec, lines, rows, row_scales, totals[0]);
-    AddChunk(b.recipe, spec, lines + 2, rows, row_scales, totals[1]);
+    BS_UNROLL
+    for (int tile = 0; tile < 2; ++tile) {
+      AddChunk(parameters.spec, tiles[tile], rows, row_scales, totals[tile]);
+      load(chunk + kSquads, tile, tiles[tile]);
+    }
   }
 
   BS_UNROLL
@@ -220,21 +241,45 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int i = static_cast<int>(threadIdx.x); i < (last_row + 1) * kLines; i += kThreads) {
     const int row = i / kLines;
     const int64_t line = first_line + i % kLines;
-    if (line >= b.lines) continue;
+    if (line >= group.b.lines) continue;
     float sum = 0;
     BS_UNROLL
     for (const auto& sums : squad_sums) sum += sums[row][i % kLines];
     StoreFinished(group.epilogue, row, line,
-                  sum * GlobalFactor(group.a, row) * GlobalFactor(b, line));
+                  sum * GlobalFactor(group.a, row) * GlobalFactor(group.b, line));
   }
+}
+
+template <Format kFormat>
+auto KernelFor(int64_t rows) {
+  return rows <= 8 ? SkinnyKernel<kFormat, 1> : SkinnyKernel<kFormat, 2>;
+}
+
+absl::StatusOr<Group> Prepare(Packer& packer, const GemmGroup& gemm, int64_t chunks) {
+  const GemmOperand& b = gemm.b;
+  ScaleMap map;
+  if (ScalesLater(b)) map.type = ScaleType::kFp32;
+  map.column.high_stride = 1;
+  map.row.high_stride = chunks * kChunk / BlockLength(b.recipe.block);
+  Group group{gemm};
+  BS_ASSIGN_OR_RETURN(
+      group.scales,
+      packer.Scales(b, "chunks", map, b.lines * map.row.high_stride * SizeOf(map.type)));
+  BS_ASSIGN_OR_RETURN(group.codes, packer.Codes(b, {b.lines, RoundUp(b.depth, kPerLane)}));
+  return group;
 }
 
 }  // namespace
 
 bool IsSkinny(const GemmArgs& args) {
+  constexpr int64_t kLongest = 1 << 24;  // Keeps offsets within a block's lines to 32 bits.
   const GemmGroup& group = args.any();
   const bool exact = group.a.quantized || group.a.plain.dtype == DType::kBf16;
-  return exact && args.most_rows() <= 16 && group.a.depth != 0 && !group.b.plane.untransposed;
+  const bool fits = group.a.depth != 0 && group.a.depth <= kLongest &&
+                    std::ranges::all_of(args.groups, [](const GemmGroup& each) {
+                      return each.b.plane.pitch <= kLongest;
+                    });
+  return exact && fits && args.most_rows() <= 16;
 }
 
 absl::Status GemmSkinny(Stream& stream, const GemmArgs& args) {
@@ -246,15 +291,22 @@ absl::Status GemmSkinny(Stream& stream, const GemmArgs& args) {
   BS_RETURN_IF_ERROR(Launch(stream, ArrangeActivationsKernel,
                             StridingBlocks(stream, row_chunks * kChunk / kRunLength), activations));
 
-  BS_ASSIGN_OR_RETURN(
-      const auto groups,
-      GroupTable<GemmGroup>::Of(stream, *args.workspace, args.groups, [](const GemmGroup& group) {
-        return CeilDiv(group.b.lines, kLines);
-      }));
-  const auto few = fp4 ? SkinnyKernel<4, 1> : SkinnyKernel<8, 1>;
-  const auto more = fp4 ? SkinnyKernel<4, 2> : SkinnyKernel<8, 2>;
-  return Launch(stream, args.most_rows() <= 8 ? few : more, groups.tiles(),
-                Parameters{groups, activations});
+  Packer packer(stream, *args.workspace);
+  std::vector<Group> groups(args.groups.size());
+  for (size_t i = 0; i < groups.size(); ++i) {
+    BS_ASSIGN_OR_RETURN(groups[i], Prepare(packer, args.groups[i], activations.chunks));
+  }
+  const GemmOperand& b = args.any().b;
+  BS_ASSIGN_OR_RETURN(const auto table,
+                      GroupTable<Group>::Of(stream, *args.workspace, groups, [&](const Group&) {
+                        return CeilDiv(b.lines, kLines);
+                      }));
+  const int64_t rows = args.most_rows();
+  const std::array kernels{KernelFor<Format::kMxfp8>(rows), KernelFor<Format::kMxfp4>(rows),
+                           KernelFor<Format::kNvfp4>(rows), KernelFor<Format::kFp8Block>(rows)};
+  return Launch(stream, kernels[static_cast<int>(b.recipe.format)], table.tiles(),
+                Parameters{table, activations, SpecOf(b.recipe.element),
+                           static_cast<int>(CeilDiv(b.depth, kPerLane))});
 }
 
 }  // namespace blockscale::gpu

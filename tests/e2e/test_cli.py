@@ -19,7 +19,8 @@ from safetensors.numpy import load_file, save_file
 
 def sqnr(actual, expected):
     expected = expected.astype(np.float64)
-    return 10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2))
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(np.sum(expected**2) / np.sum((actual - expected) ** 2))
 
 
 def metadata(path):
