@@ -36,7 +36,8 @@ struct Setup {
 // For a program whose usage is: [--benchmark_* flags] [DEVICE [KERNEL]]
 inline int RunBenchmarks(int argc, char** argv, void (*register_all)(const Setup&)) try {
   benchmark::Initialize(&argc, argv);
-  const auto backend = OpenDevice(argc > 1 ? argv[1] : "auto");
+  // The pool holds the scratch memory of a whole batch of calls, so that none is timed allocating.
+  const auto backend = OpenDevice(argc > 1 ? argv[1] : "auto", {.pooled_bytes = int64_t{8} << 30});
   Check(backend.status());
   const Setup setup{**backend, argc > 2 ? argv[2] : ""};
   if (!setup.kernel.empty() && !setup.backend.KernelNames().contains(setup.kernel))

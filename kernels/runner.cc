@@ -74,12 +74,19 @@ absl::Status Runner::Finish() {
 
 template <typename Args>
 absl::Status Runner::Launch(const Args& args) {
+  absl::Status no_room;
   for (const Kernel<Args>* kernel : KernelsFor(backend_, args, choice_)) {
     absl::Status status = kernel->run(stream_, args);
     if (absl::IsUnimplemented(status)) continue;
+    // A later GEMM kernel may need no room for widened operands, and it rewrites all the output.
+    if (std::is_same_v<Args, GemmArgs> && absl::IsResourceExhausted(status)) {
+      no_room = std::move(status);
+      continue;
+    }
     if constexpr (!std::is_same_v<Args, MeasureArgs>) kernel_used_ = kernel->name;
     return status;
   }
+  BS_RETURN_IF_ERROR(no_room);
   return absl::UnimplementedError(
       absl::StrCat("no working ", backend_.info().backend, " kernel takes this request"));
 }

@@ -137,7 +137,7 @@ SelfTestReport SelfTest(Backend& backend) {
 }
 
 SelfTestReport SelfTestGemm(Backend& backend, const std::string& named) {
-  // Few rows and many, over each tensor-core mode and tile size.
+  // Few rows and many, over each tensor-core mode.
   const GemmCase cases[] = {
       {"format=mxfp8", "format=mxfp4", 3},
       {nullptr, "format=mxfp8 element=e5m2", 11},

@@ -11,6 +11,9 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
 
   absl::Status Plan() override {
     BS_ASSIGN_OR_RETURN(options_, ReadGemmOptions(request_));
+    if (ReadsItsDestination()) {
+      BS_ASSIGN_OR_RETURN(basis_, FindDestination(environment_.store, request_.resident()));
+    }
     BS_RETURN_IF_ERROR(ReadOperands());
     GemmSpecs specs{request_.has_plain_a() ? plain_a_.spec() : a_.spec()};
     for (const Operand& b : b_) specs.b.push_back(b.spec());
@@ -55,9 +58,15 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
     return runner.Gemm(call);
   }
 
-  absl::Status Commit() override { return result_.Commit(); }
+  absl::Status Commit() override { return result_.Commit(basis_.get()); }
 
  private:
+  bool ReadsItsDestination() const {
+    const std::string& into = request_.resident().into();
+    return into == request_.c().handle() || into == request_.plain_a().handle() ||
+           into == request_.bias().handle();
+  }
+
   std::string NameOfB(size_t index) const {
     return request_.has_b() ? "b" : absl::StrCat("expert ", index);
   }
@@ -123,6 +132,8 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
   }
 
   GemmOptions options_;
+  std::shared_ptr<const Resident>
+      basis_;  // Found before the operands, so it is no newer than they.
   Operand a_;
   Source plain_a_;
   std::vector<Operand> b_;

@@ -84,7 +84,8 @@ class Result {
   MatrixView matrix() const { return MatrixAt(tensor_, staged_[Part::kData]); }
   QuantizedView quantized() const { return QuantizedAt(tensor_, staged_); }
 
-  absl::Status Commit() {
+  // `basis` is as for Store::Replace.
+  absl::Status Commit(const Resident* basis = nullptr) {
     WriteSpec(spec(), message_);
     if constexpr (std::is_same_v<Message, v1::Tensor>) message_->set_row_stride(tensor_.row_stride);
     if (!into_) return absl::OkStatus();
@@ -93,7 +94,7 @@ class Result {
       return absl::OkStatus();
     }
     message_->set_handle(*into_);
-    return Within("resident.into", store_->Replace(*into_, std::move(fresh_)));
+    return Within("resident.into", store_->Replace(*into_, std::move(fresh_), basis));
   }
 
  private:

@@ -118,10 +118,13 @@ absl::StatusOr<Store::Entry*> Store::Use(const std::string& handle) {
 }
 
 // Here and below, old contents are declared before the lock so that they are freed after it.
-absl::Status Store::Replace(const std::string& handle, std::shared_ptr<const Resident> tensor) {
+absl::Status Store::Replace(const std::string& handle, std::shared_ptr<const Resident> tensor,
+                            const Resident* basis) {
   Entry old;
   const std::scoped_lock lock(mutex_);
   BS_ASSIGN_OR_RETURN(Entry* const entry, Use(handle));
+  if (basis != nullptr && entry->tensor.get() != basis)
+    return absl::AbortedError("another call replaced the tensor after this one read it");
   old = std::exchange(*entry, {std::move(tensor), nullptr, entry->last_use});
   return absl::OkStatus();
 }

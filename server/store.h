@@ -48,8 +48,10 @@ class Store {
   std::string Add(std::shared_ptr<const Resident> tensor);
   std::string Add(std::shared_ptr<Upload> upload);
 
-  // Makes `tensor` what the handle reads as, sealing it if it was an upload.
-  absl::Status Replace(const std::string& handle, std::shared_ptr<const Resident> tensor);
+  // Makes `tensor` what the handle reads as, sealing it if it was an upload. ABORTED if it was
+  // computed from a `basis` that the handle no longer has.
+  absl::Status Replace(const std::string& handle, std::shared_ptr<const Resident> tensor,
+                       const Resident* basis = nullptr);
 
   absl::StatusOr<std::shared_ptr<const Resident>> Find(const std::string& handle);
   absl::StatusOr<std::shared_ptr<Upload>> FindUpload(const std::string& handle);

@@ -81,16 +81,19 @@ absl::StatusOr<LtMatrix> Rebased(Packer& packer, const GemmOperand& operand, con
                   LtScales::kFp32Per128, rebased.scales};
 }
 
-absl::Status MultiplyIfRebasingIsExact(Stream& stream, const GemmArgs& args) {
+using ExactnessCheck = absl::StatusOr<bool> (Packer::*)(const GemmOperand&);
+
+absl::Status MultiplyIfExact(ExactnessCheck check, Extent multiple, const Prepare& prepare,
+                             Stream& stream, const GemmArgs& args) {
   Packer packer(stream, *args.workspace);
   // The weights go first: if they are resident, their answer is known already.
   for (const auto operand : {&GemmGroup::b, &GemmGroup::a}) {
     for (const GemmGroup& group : args.groups) {
-      BS_ASSIGN_OR_RETURN(const bool exact, packer.RebasesExactly(group.*operand));
-      if (!exact) return absl::UnimplementedError("rebasing would lose bits");
+      BS_ASSIGN_OR_RETURN(const bool exact, (packer.*check)(group.*operand));
+      if (!exact) return absl::UnimplementedError("repacking would lose bits");
     }
   }
-  return Multiply(kNarrowMultiple, Rebased, stream, args);
+  return Multiply(multiple, prepare, stream, args);
 }
 
 absl::StatusOr<LtMatrix> Widened(DType dtype, Packer& packer, const GemmOperand& operand,
@@ -125,11 +128,13 @@ void AddCublasLtKernels(Backend& backend, int major) {
     backend.kernels<GemmArgs>().back().scales_natively = true;
   }
   if (major == 9) {
-    add("cublaslt-rebased", Accumulator::kNarrowPer128, MultiplyIfRebasingIsExact,
+    add("cublaslt-rebased", Accumulator::kNarrowPer128,
+        std::bind_front(MultiplyIfExact, &Packer::RebasesExactly, kNarrowMultiple, Rebased),
         std::bind_front(BothAre, Format::kMxfp8));
   }
   add("cublaslt-bf16", Accumulator::kFp32AnyOrder,
-      std::bind_front(Multiply, Extent{1, 1}, std::bind_front(Widened, DType::kBf16)),
+      std::bind_front(MultiplyIfExact, &Packer::WidensExactly, Extent{1, 1},
+                      std::bind_front(Widened, DType::kBf16)),
       [](const GemmArgs& args) {
         return args.any().a.depth != 0 && gpu::IsExactInBf16(args.any().a) &&
                gpu::IsExactInBf16(args.any().b);

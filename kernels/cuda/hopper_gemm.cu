@@ -195,6 +195,7 @@ BS_DEVICE void Consume(const Parameters& parameters, Shared<T>& shared, int cons
           totals[slab][i] = fmaf(sum, row_scales[i % 4 / 2], totals[slab][i]);
         }
       }
+      OrderBeforeCopies();  // The scales came by ordinary loads.
       __syncwarp();
       if (thread % 32 == 0) Arrive(ring.empty());
     }
@@ -232,7 +233,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor)
       Initialize(ring.full(), 1);
       Initialize(ring.empty(), T::kConsumers * kWarpgroup / 32);
     }
-    PublishBarriers();
+    OrderBeforeCopies();
   }
   __syncthreads();
   // The shuffle tells the compiler that a whole warp takes one branch.

@@ -58,8 +58,8 @@ BS_DEVICE void Initialize(Barrier& barrier, uint32_t arrivals) {
                : "memory");
 }
 
-// Makes initialised barriers visible to the copy engine.
-BS_DEVICE void PublishBarriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's accesses to shared memory before the copy engine's. A barrier does not.
+BS_DEVICE void OrderBeforeCopies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 BS_DEVICE void Arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(&barrier))

@@ -43,7 +43,7 @@ struct Parameters {
   int shares;        // In a line.
 };
 
-BS_DEVICE bool ScalesLater(const GemmOperand& operand) {
+BS_INLINE bool ScalesLater(const GemmOperand& operand) {
   return operand.quantized && operand.recipe.format == Format::kFp8Block;
 }
 

@@ -61,6 +61,17 @@ __global__ void __launch_bounds__(kThreads) ScalesKernel(BS_KERNEL_PARAMETER Job
   }
 }
 
+__global__ void __launch_bounds__(kThreads) FindMantissasKernel(BS_KERNEL_PARAMETER Job job) {
+  const GemmOperand& operand = job.operand;
+  const int64_t blocks = CeilDiv(operand.depth, 128);
+  for (int64_t i = ThreadInGrid(); i < operand.lines * blocks; i += ThreadsInGrid()) {
+    const float scale = BlockScaleAt(operand.recipe, operand.plane, operand.first_line + i / blocks,
+                                     i % blocks * 128);
+    const uint32_t mantissa = BitsOf(scale) & 0x7FFFFF;
+    if (mantissa != 0 && !IsNan(scale) && BitsOf(scale) != BitsOf(0x1p-127F)) *job.inexact = 1;
+  }
+}
+
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) ValuesKernel(BS_KERNEL_PARAMETER Job job) {
   ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
@@ -202,19 +213,34 @@ absl::StatusOr<PackedLines> Packer::Values(const GemmOperand& operand, DType dty
   return PackedLines{pack.bytes, pitch};
 }
 
-absl::StatusOr<bool> Packer::RebasesExactly(const GemmOperand& operand) {
-  uint32_t inexact = 0;
-  BS_ASSIGN_OR_RETURN(const Pack pack, Packed(operand, "rebases", sizeof inexact, [&](Pack& made) {
-                        BS_RETURN_IF_ERROR(stream_.Zero(made.bytes, sizeof inexact));
-                        const Job job{operand, {operand.lines, operand.depth},         nullptr, {},
-                                      nullptr, reinterpret_cast<uint32_t*>(made.bytes)};
-                        BS_RETURN_IF_ERROR(LaunchOverRuns(stream_, RebaseKernel, job));
-                        BS_RETURN_IF_ERROR(stream_.CopyOut(reinterpret_cast<uint8_t*>(&inexact),
-                                                           made.bytes, sizeof inexact));
-                        made.note = inexact == 0 ? 1 : 0;
-                        return absl::OkStatus();
-                      }));
+absl::StatusOr<bool> Packer::Passes(const GemmOperand& operand, const char* check,
+                                    const std::function<absl::Status(uint32_t*)>& launch) {
+  uint32_t flag = 0;
+  const auto fill = [&](Pack& made) -> absl::Status {
+    BS_RETURN_IF_ERROR(stream_.Zero(made.bytes, sizeof flag));
+    BS_RETURN_IF_ERROR(launch(reinterpret_cast<uint32_t*>(made.bytes)));
+    BS_RETURN_IF_ERROR(stream_.CopyOut(reinterpret_cast<uint8_t*>(&flag), made.bytes, sizeof flag));
+    made.note = flag == 0 ? 1 : 0;
+    return absl::OkStatus();
+  };
+  BS_ASSIGN_OR_RETURN(const Pack pack, Packed(operand, check, sizeof flag, fill));
   return pack.note != 0;
+}
+
+absl::StatusOr<bool> Packer::WidensExactly(const GemmOperand& operand) {
+  if (!operand.quantized || operand.recipe.format != Format::kFp8Block) return true;
+  return Passes(operand, "widens", [&](uint32_t* inexact) {
+    const int64_t count = operand.lines * CeilDiv(operand.depth, 128);
+    return Launch(stream_, FindMantissasKernel, StridingBlocks(stream_, count),
+                  Job{operand, {}, nullptr, {}, nullptr, inexact});
+  });
+}
+
+absl::StatusOr<bool> Packer::RebasesExactly(const GemmOperand& operand) {
+  return Passes(operand, "rebases", [&](uint32_t* inexact) {
+    return LaunchOverRuns(stream_, RebaseKernel,
+                          {operand, {operand.lines, operand.depth}, nullptr, {}, nullptr, inexact});
+  });
 }
 
 absl::StatusOr<Packer::Rebased> Packer::Rebase(const GemmOperand& operand, Extent padded) {

@@ -12,7 +12,7 @@ struct PackedLines {
   int64_t pitch = 0;
 };
 
-// Whether every value, without its global scale, is a bf16.
+// Whether its recipe makes every value, without its global scale, a bf16.
 bool IsExactInBf16(const GemmOperand& operand);
 
 class Packer {
@@ -28,6 +28,8 @@ class Packer {
   // The values without their global scale, as bf16 or fp32. padded.columns is a multiple of 16.
   absl::StatusOr<PackedLines> Values(const GemmOperand& operand, DType dtype, Extent padded);
 
+  // False if fp32 scales that a caller brought are not the powers of two that the recipe claims.
+  absl::StatusOr<bool> WidensExactly(const GemmOperand& operand);
   // Whether an MXFP8 operand loses nothing when each four blocks share their largest scale.
   absl::StatusOr<bool> RebasesExactly(const GemmOperand& operand);
   struct Rebased {
@@ -52,6 +54,9 @@ class Packer {
   absl::Status Finish(const GemmGroup& group, const Target& target);
 
  private:
+  // Whether a kernel leaves zero the flag that `launch` is given. Waits for the answer.
+  absl::StatusOr<bool> Passes(const GemmOperand& operand, const char* check,
+                              const std::function<absl::Status(uint32_t*)>& launch);
   absl::StatusOr<Pack> Packed(const GemmOperand& operand, const std::string& form, int64_t bytes,
                               const PackCache::Fill& fill);
 

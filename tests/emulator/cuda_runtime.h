@@ -190,7 +190,8 @@ inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*device*/)
 }
 
 inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  if (bytes > cudaDeviceProp{}.totalGlobalMem || posix_memalign(memory, 256, bytes) != 0)
+  if (bytes > std::min(cudaDeviceProp{}.totalGlobalMem, emulator::largest_allocation) ||
+      posix_memalign(memory, 256, bytes) != 0)
     return cudaErrorMemoryAllocation;
   memset(*memory, 0xFF, std::min(bytes, size_t{1} << 20));
   return cudaSuccess;

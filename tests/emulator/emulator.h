@@ -25,6 +25,7 @@ inline Position position;
 inline int wave_size = 32;
 inline int major = 9;
 inline bool has_cublaslt = true;
+inline size_t largest_allocation = SIZE_MAX;
 
 // Threads run in the opposite order in every other block, so a missing barrier shows whichever way
 // the data flows. Aborts if some threads wait at a barrier or shuffle that others never reach.

@@ -12,6 +12,7 @@ class GpuGemm : public testing::Test {
   ~GpuGemm() override {
     emulator::major = major_;
     emulator::has_cublaslt = true;
+    emulator::largest_allocation = SIZE_MAX;
   }
 
   // Runs values x transpose(values), and returns the kernel that served.
@@ -49,6 +50,11 @@ TEST_F(GpuGemm, EachChipGetsItsBestExactKernel) {
   EXPECT_EQ(Run(8, values_, "format=fp8-block scale-type=fp32"), "cublaslt-fp32");
   emulator::has_cublaslt = false;
   EXPECT_EQ(Run(9, values_, "format=fp8-block"), "gpu-tiles");
+}
+
+TEST_F(GpuGemm, WithoutRoomForTheLibraryAKernelThatNeedsNoneServes) {
+  emulator::largest_allocation = 1 << 20;
+  EXPECT_EQ(Run(9, values_, "format=nvfp4"), "gpu-tiles");
 }
 
 TEST_F(GpuGemm, OurHopperKernelRunsOnlyIfNamed) {

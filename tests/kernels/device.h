@@ -13,6 +13,9 @@ bool IsEmulated();
 // If not empty, the one kernel to test.
 const std::string& OnlyKernel();
 
+// How many cases a kernel has taken in this process.
+inline int cases_served = 0;
+
 // Calls check(result) with what `operation` gives under each kernel of Args that takes it.
 // A GEMM's check is also given the kernel.
 template <typename Args, typename Operation, typename Check>
@@ -32,6 +35,7 @@ void ForEachKernel(const Operation& operation, const Check& check) {
     }
     ++served;
   }
+  cases_served += served;
   EXPECT_TRUE(served > 0 || !OnlyKernel().empty()) << "no kernel took the case";
 }
 

@@ -25,6 +25,10 @@ int Run(const std::vector<std::string>& arguments) {
     std::cout << absl::StrJoin(names, "\n") << "\n";
   } else if (only_kernel.empty() || names.contains(only_kernel)) {
     exit_code = RUN_ALL_TESTS();
+    if (!only_kernel.empty() && cases_served == 0) {
+      std::cerr << only_kernel << " declined every case\n";
+      exit_code = 1;
+    }
   } else {
     std::cerr << "no kernel is called " << Quoted(only_kernel) << "\n";
     exit_code = 1;

@@ -51,7 +51,22 @@ TEST(Gemm, ManyTilesAndALongK) {
         {Quantized(Normal({2200, 16}), "format=fp8-block"), {Quantized(Normal({136, 16}), b)}});
     CheckedResults(
         {Quantized(Normal({2, 1800}), "format=fp8-block"), {Quantized(Normal({600, 1800}), b)}});
+    if (IsEmulated() || DeviceUnderTest().info().shares_host_memory) continue;
+    // A real chip needs this many tiles to take its largest, and to give a block a second one.
+    const HostQuantized weights = Quantized(Normal({2304, 300}), b);
+    CheckedResults({Quantized(Normal({4096, 300}), "format=fp8-block"),
+                    {weights, weights},
+                    {.group_rows = {4001, 95}, .dtype = DType::kFp32}});
   }
+}
+
+TEST(Gemm, ScalesThatAreNotThePowersOfTwoTheyClaimAreNotRounded) {
+  HostQuantized weights = Quantized(Normal({40, 200}), "format=fp8-block scale-type=fp32");
+  weights.recipe = RecipeOf("format=fp8-block");
+  ASSERT_TRUE(weights.recipe.pow2_scales);
+  const HostQuantized honest = Quantized(Normal({24, 200}), "format=fp8-block");
+  CheckedResults({honest, {weights}});
+  CheckedResults({weights, {honest}});
 }
 
 TEST(Gemm, ForwardDgradAndWgradFollowTheUnquantizedProducts) {

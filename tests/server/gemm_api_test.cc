@@ -1,5 +1,6 @@
 // What Gemm takes and refuses, through a stock stub.
 #include <cmath>
+#include <future>
 
 #include "tests/server/test_server.h"
 
@@ -45,6 +46,27 @@ TEST_F(GemmApi, AResidentOutputAccumulatesInPlace) {
   request_.mutable_resident()->set_into(total);
   for (int i = 0; i < 3; ++i) Must(server_.Call(&Stub::Gemm, request_));
   EXPECT_EQ(Floats(Must(client.Download(total)).parts[Part::kData]), std::vector<float>(8, 49));
+}
+
+TEST_F(GemmApi, OverlappingAccumulationsLoseNoUpdate) {
+  const Client client = server_.NewClient();
+  const std::string total = Must(client.Upload(RefOf(Constant({512, 512}, 0, DType::kFp32))));
+  request_.Clear();
+  Write(Constant({512, 32}, 1), "format=mxfp8", request_.mutable_a());
+  Write(Constant({512, 32}, 0.5), "format=mxfp8", request_.mutable_b());
+  request_.set_dtype(v1::DTYPE_FP32);
+  request_.mutable_c()->set_handle(total);
+  request_.mutable_resident()->set_into(total);
+  std::vector<std::future<absl::Status>> calls(8);
+  for (auto& call : calls) {
+    call = std::async(std::launch::async, [&] {
+      absl::Status status = absl::AbortedError("");
+      while (absl::IsAborted(status)) status = server_.Call(&Stub::Gemm, request_).status();
+      return status;
+    });
+  }
+  for (auto& call : calls) EXPECT_EQ(call.get(), absl::OkStatus());
+  EXPECT_THAT(Floats(Must(client.Download(total)).parts[Part::kData]), testing::Each(8 * 16));
 }
 
 TEST_F(GemmApi, WhatDoesNotFitIsRefusedByName) {

@@ -61,7 +61,7 @@ inline void Count(Barrier& barrier, int arrivals, int bytes) {
 }
 
 inline void Initialize(Barrier& barrier, uint8_t arrivals) { barrier = {0, arrivals, arrivals, 0}; }
-inline void PublishBarriers() {}
+inline void OrderBeforeCopies() {}
 inline void Arrive(Barrier& barrier) { Count(barrier, 1, 0); }
 inline void ArriveExpecting(Barrier& barrier, int bytes) { Count(barrier, 1, bytes); }
 
