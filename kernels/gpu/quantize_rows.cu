@@ -8,6 +8,7 @@ namespace {
 
 // Each thread has 64 bytes of loads in flight before it uses any.
 template <DType kDType>
+// NOLINTNEXTLINE(google-readability-casting): it takes the substituted parameter for a cast.
 constexpr int kRunsPerThread = 64 / (kRunLength * SizeOf(kDType));
 
 struct Parameters {

@@ -111,7 +111,7 @@ HostGemm RandomGemm(Random& random) {
 
   const auto quantized = [&](const Recipe& recipe, Direction direction, Shape shape) {
     if (direction == Direction::kColumnwise) std::ranges::reverse(shape);
-    const HostQuantized tensor =
+    HostQuantized tensor =
         Must(Reference().Quantize(OperandValues(random, DType::kBf16, shape), recipe));
     if (!recipe.rowwise || !sometimes(4)) return tensor;
     return WithPitch(tensor, DataBytesOf(recipe, Direction::kRowwise, ExtentOf(shape)).columns +
