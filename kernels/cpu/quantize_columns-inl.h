@@ -15,8 +15,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace blockscale::cpu::HWY_NAMESPACE {
 
-// For recipes with columnwise output or square blocks.
-inline constexpr Extent kSquareTile{128, 1024};
+// For recipes with columnwise output or square blocks. In bf16 it is half of a 1 MiB L2.
+inline constexpr Extent kSquareTile{128, 2048};
 
 #if BS_CPU_HAS_VECTORS
 
