@@ -9,7 +9,7 @@ target_compile_options(blockscale_format PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-c
 target_link_libraries(blockscale_format PUBLIC absl::status absl::statusor absl::strings)
 
 add_library(blockscale_kernels
-  gemm_call.cc gemm_oracle.cc host_backend.cc host_tensor.cc pack_cache.cc
+  gemm_call.cc gemm_oracle.cc host_backend.cc host_tensor.cc memory_pool.cc pack_cache.cc
   reference/reference_backend.cc runner.cc samples.cc self_test.cc)
 target_link_libraries(blockscale_kernels PUBLIC blockscale_format)
 
@@ -29,7 +29,7 @@ target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)
 set(gpu_sources
   gpu/amax.cu gpu/dequantize_rows.cu gpu/gemm_skinny.cu gpu/gemm_tiles.cu gpu/pack.cu
   gpu/quantize_rows.cu gpu/quantize_tiles.cu gpu/runs.cu
-  gpu/gpu_backend.cc gpu/gpu_stream.cc gpu/memory_pool.cc
+  gpu/gpu_backend.cc gpu/gpu_stream.cc
   cuda/cublaslt_gemm.cc cuda/hopper_gemm.cu)
 list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(BLOCKSCALE_GPU_SOURCES ${gpu_sources} PARENT_SCOPE)

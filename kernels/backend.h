@@ -7,10 +7,12 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <span>
 #include <string>
 #include <tuple>
 
 #include "kernels/arguments.h"
+#include "kernels/format/ipc.h"
 #include "kernels/format/status.h"
 #include "kernels/gemm_arguments.h"
 
@@ -28,6 +30,7 @@ class Stream {
   virtual absl::Status CopyIn(uint8_t* device, const uint8_t* host, int64_t bytes) = 0;
   // `host` is complete on return.
   virtual absl::Status CopyOut(uint8_t* host, const uint8_t* device, int64_t bytes) = 0;
+  // Only queues. Each side is device memory, or host memory from AllocateHost or Pin.
   virtual absl::Status Copy(uint8_t* to, const uint8_t* from, int64_t bytes) = 0;
   virtual absl::Status Zero(uint8_t* device, int64_t bytes) = 0;
   // Waits for everything queued, and reports what failed.
@@ -71,6 +74,25 @@ struct Kernel {
   std::atomic<bool> dropped = false;  // It failed the self-test.
 };
 
+// Device memory of another process. Drop it only once the streams that use it are idle.
+class ImportedMemory {
+ public:
+  virtual ~ImportedMemory() = default;
+  virtual uint8_t* data() const = 0;
+  // Makes later work on `stream` wait for what the exporter has announced.
+  virtual absl::Status OrderAfterExporter(Stream& stream) const = 0;
+};
+
+// Device memory that another process may import.
+class ExportedMemory {
+ public:
+  virtual ~ExportedMemory() = default;
+  virtual uint8_t* data() const = 0;
+  virtual const IpcHandles& handles() const = 0;
+  // Makes the importer's later work wait for what is queued on `stream` now.
+  virtual absl::Status Announce(Stream& stream) const = 0;
+};
+
 struct DeviceInfo {
   std::string backend;  // "reference", "cpu", "cuda" or "hip".
   std::string name;
@@ -87,6 +109,18 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
   // Uninitialised, and not null even for 0 bytes. RESOURCE_EXHAUSTED if the memory is not there.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  // The same for host memory that Stream::Copy takes. It is pooled, and may outlive the back end.
+  virtual absl::StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
+  // Lets Stream::Copy take this host memory until the result is dropped. REQUIRES: whole pages.
+  virtual absl::StatusOr<std::shared_ptr<void>> Pin(std::span<uint8_t> /*host*/) { return nullptr; }
+  // Checks that the `bytes` from the handles' offset lie within their allocation.
+  virtual absl::StatusOr<std::unique_ptr<ImportedMemory>> Import(const IpcHandles& /*handles*/,
+                                                                 int64_t /*bytes*/) {
+    return NoIpc();
+  }
+  virtual absl::StatusOr<std::unique_ptr<ExportedMemory>> Export(int64_t /*bytes*/) {
+    return NoIpc();
+  }
   // Bytes held, by pool name.
   virtual std::map<std::string, int64_t> MemoryByPool() const { return {}; }
   // True after an error that only a new process can recover from.
@@ -118,6 +152,11 @@ class Backend {
   }
 
  private:
+  absl::Status NoIpc() const {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the ", info().backend, " back end has no GPU memory to share"));
+  }
+
   template <typename... Args>
   using Lists = std::tuple<std::deque<Kernel<Args>>...>;
   Lists<QuantizeArgs, DequantizeArgs, AmaxArgs, MeasureArgs, MergeArgs, GemmArgs> kernels_;

@@ -28,19 +28,7 @@ class HostStream : public Stream {
   absl::Status Synchronize() override { return absl::OkStatus(); }
 };
 
-}  // namespace
-
-HostBackend::HostBackend(std::string backend, std::string name)
-    : info_{.backend = std::move(backend),
-            .name = std::move(name),
-            .memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
-            .shares_host_memory = true} {}
-
-absl::StatusOr<std::unique_ptr<Stream>> HostBackend::NewStream() {
-  return std::make_unique<HostStream>();
-}
-
-absl::StatusOr<Buffer> HostBackend::Allocate(int64_t bytes) {
+absl::StatusOr<void*> AllocateAligned(int64_t bytes) {
   // Transposed outputs touch a page for each line, so large buffers ask for huge pages.
   constexpr int64_t kHugePage = int64_t{2} << 20;
   const bool huge = bytes >= 4 * kHugePage;
@@ -49,6 +37,26 @@ absl::StatusOr<Buffer> HostBackend::Allocate(int64_t bytes) {
     return absl::ResourceExhaustedError(absl::StrCat("no memory for ", bytes, " bytes"));
   }
   if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+  return memory;
+}
+
+constexpr int64_t kIdleStagingBytes = int64_t{64} << 20;
+
+}  // namespace
+
+HostBackend::HostBackend(std::string backend, std::string name)
+    : info_{.backend = std::move(backend),
+            .name = std::move(name),
+            .memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+            .shares_host_memory = true},
+      staging_(AllocateAligned, std::free, kIdleStagingBytes) {}
+
+absl::StatusOr<std::unique_ptr<Stream>> HostBackend::NewStream() {
+  return std::make_unique<HostStream>();
+}
+
+absl::StatusOr<Buffer> HostBackend::Allocate(int64_t bytes) {
+  BS_ASSIGN_OR_RETURN(void* const memory, AllocateAligned(bytes));
   return Buffer(static_cast<uint8_t*>(memory), std::free);
 }
 

@@ -1,7 +1,7 @@
 // A back end whose memory is the host's and whose kernels finish before they return.
 #pragma once
 
-#include "kernels/backend.h"
+#include "kernels/memory_pool.h"
 
 namespace blockscale {
 
@@ -13,9 +13,14 @@ class HostBackend : public Backend {
   const DeviceInfo& info() const override { return info_; }
   absl::StatusOr<std::unique_ptr<Stream>> NewStream() override;
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override;
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return staging_.Take(bytes); }
+  std::map<std::string, int64_t> MemoryByPool() const override {
+    return {{"staging", staging_.held_bytes()}};
+  }
 
  private:
   DeviceInfo info_;
+  MemoryPool staging_;
 };
 
 }  // namespace blockscale

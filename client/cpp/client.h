@@ -1,12 +1,15 @@
-// The C++ client. It cuts tensors of any size into bands, and keeps several in flight.
+// The C++ client. It cuts tensors of any size into bands, and keeps several in flight on each
+// connection of each server.
 #pragma once
 
 #include <chrono>
+#include <future>
 #include <memory>
 
 #include "blockscale/v1/blockscale.pb.h"
 #include "kernels/format/error_stats.h"
 #include "kernels/format/gemm_plan.h"
+#include "kernels/format/ipc.h"
 #include "kernels/format/options.h"
 #include "kernels/format/shard.h"
 
@@ -16,17 +19,25 @@ class Connection;
 
 struct ClientOptions {
   // The most payload in one request or reply, unless a recipe's smallest band is larger.
-  int64_t band_bytes = int64_t{2} << 20;
+  int64_t band_bytes = int64_t{1} << 20;
+  // For each call and server.
   int bands_in_flight = 4;
-  std::chrono::duration<double> timeout =
-      std::chrono::minutes(5);  // For each RPC, retries included.
+  // For each RPC, retries included.
+  std::chrono::duration<double> timeout = std::chrono::minutes(5);
   // Told the share of the current call that is done, from 0 to 1. Never called concurrently.
   std::function<void(double)> on_progress;
+  // To each server, for bands. Small calls have one more.
+  int connections = 4;
+  // Copies bands through shared memory in place of the socket. The server must be on this host.
+  bool shared_memory = false;
+  // Sends a call again when the server is too busy to take it. If off, that is RESOURCE_EXHAUSTED.
+  bool retry_when_busy = true;
 };
 
 // The sums of the figures in every reply so far.
 struct Usage {
-  int64_t rpcs = 0;
+  int64_t rpcs = 0;     // All that were sent, but for those that found no server.
+  int64_t retries = 0;  // RPCs that were sent again, whatever the cause.
   double queue_seconds = 0;
   double copy_in_seconds = 0;
   double kernel_seconds = 0;
@@ -54,10 +65,32 @@ struct Piece {
   int64_t first_row = 0;
 };
 
-// Thread-safe. After an error, output buffers may be partly written.
+struct QuantizeItem {
+  TensorRef input;
+  Recipe recipe;
+  TensorBuffers output;
+  Maxima maxima;  // Used in place of the input's own.
+};
+
+struct DequantizeItem {
+  TensorRef input;
+  DType dtype = DType::kBf16;
+  std::span<uint8_t> output;
+};
+
+// Memory that the server reaches directly: a tensor that lies in it is passed by its address. The
+// server lets go of it when the last copy of this is dropped.
+struct SharedMemory {
+  std::span<uint8_t> bytes;
+  std::shared_ptr<void> keeper;
+};
+
+// Thread-safe, and cheap to copy. After an error, output buffers may be partly written.
 class Client {
  public:
-  // `address` is HOST:PORT or unix:PATH. Fails if no blockscale server answers there.
+  // `address` is HOST:PORT, unix:PATH or a list of those with commas between. Bands are spread over
+  // every address of every name, and one that fails is sent elsewhere. Resident tensors and shared
+  // memory stay with one of the servers. Fails if no blockscale server answers.
   static absl::StatusOr<Client> Connect(const std::string& address,
                                         const ClientOptions& options = {});
 
@@ -104,7 +137,37 @@ class Client {
   absl::StatusOr<std::string> QuantizeResident(const std::string& input, const Recipe& recipe,
                                                const std::string& into = "") const;
 
+  // The same for Dequantize.
+  absl::StatusOr<std::string> DequantizeResident(const std::string& input, DType dtype,
+                                                 const std::string& into = "") const;
+
+  // Small tensors share calls, and large ones go in bands. An error begins with its item's index.
+  absl::Status QuantizeMany(std::span<const QuantizeItem> items) const;
+  absl::Status DequantizeMany(std::span<const DequantizeItem> items) const;
+
+  // These copy their arguments, but not the bytes that those point to. A future waits for its call
+  // when it is dropped. With 256 calls unfinished, the next waits to start.
+  std::future<absl::Status> QuantizeAsync(TensorRef input, Recipe recipe, TensorBuffers output,
+                                          QuantizeSettings settings = {}) const;
+  std::future<absl::Status> DequantizeAsync(TensorRef input, DType dtype, std::span<uint8_t> output,
+                                            std::optional<Direction> direction = {}) const;
+  std::future<absl::Status> GemmAsync(TensorRef a, std::vector<TensorRef> b, GemmSettings settings,
+                                      std::span<uint8_t> output) const;
+  std::future<absl::Status> GemmResidentAsync(TensorRef a, std::vector<std::string> b,
+                                              GemmSettings settings,
+                                              std::span<uint8_t> output) const;
+
+  // Zeroed, and aligned to a page. The server must be on this host.
+  absl::StatusOr<SharedMemory> AllocateShared(int64_t bytes) const;
+  // `device` is the range that `handles` name, in this process. Record their event on your stream
+  // before each call, and free the memory only after dropping the result. Tensors in GPU memory
+  // suit Quantize, Dequantize, Amax, Gemm, Relayout and Upload.
+  absl::StatusOr<SharedMemory> ShareGpuMemory(std::span<uint8_t> device,
+                                              const IpcHandles& handles) const;
+
   Usage usage() const;
+  // A client with the same connections and shared memory, and a usage of its own.
+  Client Sibling() const;
 
  private:
   explicit Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}

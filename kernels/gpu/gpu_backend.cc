@@ -64,6 +64,7 @@ class GpuBackend : public Backend {
     return GpuStream::New(errors_, pinned_, multiprocessors_);
   }
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return device_.Take(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return pinned_.Take(bytes); }
   std::map<std::string, int64_t> MemoryByPool() const override {
     return {{"device", device_.held_bytes()}, {"pinned", pinned_.held_bytes()}};
   }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "kernels/gpu/memory_pool.h"
 #include "kernels/gpu/vendor.h"
+#include "kernels/memory_pool.h"
 
 namespace blockscale::gpu {
 

@@ -1,11 +1,10 @@
-// Reuses device or pinned memory, whose allocation is slow and stalls the whole device.
+// Reuses memory that is slow to get: device and pinned allocations stall the whole GPU, and fresh
+// host pages fault.
 #pragma once
-
-#include <mutex>
 
 #include "kernels/backend.h"
 
-namespace blockscale::gpu {
+namespace blockscale {
 
 class MemoryPool {
  public:
@@ -16,26 +15,19 @@ class MemoryPool {
   MemoryPool(Allocator allocate, Deallocator deallocate, int64_t most_idle_bytes);
   MemoryPool(const MemoryPool&) = delete;
   MemoryPool& operator=(const MemoryPool&) = delete;
-  ~MemoryPool() { Trim(); }
+  ~MemoryPool();
 
-  // The buffer must not outlive the pool.
+  // The buffer may outlive the pool.
   absl::StatusOr<Buffer> Take(int64_t bytes);
 
   // In use and idle together.
-  int64_t held_bytes() const { return held_bytes_; }
+  int64_t held_bytes() const;
 
  private:
-  void* TakeIdle(int64_t size);
-  void Return(void* memory, int64_t size);
-  void Trim();
+  class Shelf;
 
   const Allocator allocate_;
-  const Deallocator deallocate_;
-  const int64_t most_idle_bytes_;
-  std::atomic<int64_t> held_bytes_ = 0;
-  std::mutex mutex_;
-  std::multimap<int64_t, void*> idle_;
-  int64_t idle_bytes_ = 0;
+  const std::shared_ptr<Shelf> shelf_;
 };
 
-}  // namespace blockscale::gpu
+}  // namespace blockscale
