@@ -29,7 +29,7 @@ target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)
 set(gpu_sources
   gpu/amax.cu gpu/dequantize_rows.cu gpu/gemm_skinny.cu gpu/gemm_tiles.cu gpu/pack.cu
   gpu/quantize_rows.cu gpu/quantize_tiles.cu gpu/runs.cu
-  gpu/gpu_backend.cc gpu/gpu_stream.cc
+  gpu/gpu_backend.cc gpu/gpu_stream.cc gpu/sharing.cc
   cuda/cublaslt_gemm.cc cuda/hopper_gemm.cu)
 list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set(BLOCKSCALE_GPU_SOURCES ${gpu_sources} PARENT_SCOPE)

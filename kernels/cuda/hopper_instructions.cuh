@@ -21,15 +21,8 @@ using TensorMap = CUtensorMap;
 // read as zero. Returns false if the driver refuses.
 inline bool MakeTensorMap(const uint8_t* data, int64_t lines, int64_t line_bytes, int64_t pitch,
                           int box_lines, TensorMap& map) {
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static auto* const encode =
+      gpu::DriverFunction<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(line_bytes), static_cast<cuuint64_t>(lines)};
   const cuuint64_t pitches[] = {static_cast<cuuint64_t>(pitch)};
   const cuuint32_t box[] = {128, static_cast<cuuint32_t>(box_lines)};

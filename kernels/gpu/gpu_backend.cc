@@ -2,6 +2,7 @@
 
 #include "kernels/gpu/gpu_stream.h"
 #include "kernels/gpu/launchers.h"
+#include "kernels/gpu/sharing.h"
 #include "kernels/host_tensor.h"
 
 namespace blockscale {
@@ -65,6 +66,16 @@ class GpuBackend : public Backend {
   }
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return device_.Take(bytes); }
   absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return pinned_.Take(bytes); }
+  absl::StatusOr<std::shared_ptr<void>> Pin(std::span<uint8_t> host) override {
+    return PinHostMemory(host);
+  }
+  absl::StatusOr<std::unique_ptr<ImportedMemory>> Import(const IpcHandles& handles,
+                                                         int64_t bytes) override {
+    return ImportMemory(handles, bytes);
+  }
+  absl::StatusOr<std::unique_ptr<ExportedMemory>> Export(int64_t bytes) override {
+    return ExportMemory(bytes);
+  }
   std::map<std::string, int64_t> MemoryByPool() const override {
     return {{"device", device_.held_bytes()}, {"pinned", pinned_.held_bytes()}};
   }

@@ -27,7 +27,9 @@ class GroupTable {
     table.count_ = static_cast<int>(entries.size());
     if (table.count_ == 1) return table;  // It travels with the launch, and needs no copy.
     const auto bytes = static_cast<int64_t>(entries.size() * sizeof(Entry));
-    BS_ASSIGN_OR_RETURN(uint8_t* const device, workspace.Scratch(bytes));
+    // An entry with a tensor map is the one thing that needs more than 16-byte alignment.
+    BS_ASSIGN_OR_RETURN(uint8_t* device, workspace.Scratch(bytes + int64_t{alignof(Entry)}));
+    device += -reinterpret_cast<uintptr_t>(device) % alignof(Entry);
     BS_RETURN_IF_ERROR(
         stream.CopyIn(device, reinterpret_cast<const uint8_t*>(entries.data()), bytes));
     table.all_ = reinterpret_cast<const Entry*>(device);

@@ -2,9 +2,11 @@
 // compiles against the test emulator's stand-in for the runtime header.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "kernels/cuda/cuda_kernels.h"
@@ -33,6 +35,29 @@ inline cudaError_t AllocatePinned(void** memory, size_t bytes) {
   return cudaMallocHost(memory, bytes);
 }
 inline cudaError_t FreePinned(void* memory) { return cudaFreeHost(memory); }
+
+// Null if the driver lacks it. Linking to the driver would keep the program from starting without
+// one.
+template <typename Function>
+Function* DriverFunction(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  return reinterpret_cast<Function*>(function);
+}
+
+// REQUIRES: this thread has used the device, which gives it the context that the driver needs.
+inline std::optional<int64_t> BytesToEndOfAllocation(const void* device) {
+  static auto* const range = DriverFunction<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
+  const auto address = reinterpret_cast<CUdeviceptr>(device);
+  CUdeviceptr base = 0;
+  size_t bytes = 0;
+  if (range == nullptr || range(&base, &bytes, address) != CUDA_SUCCESS) return std::nullopt;
+  return static_cast<int64_t>(base + bytes - address);
+}
 
 // Empty if the kernels are built for this chip.
 inline std::string WhyUnsupported(const DeviceProperties& chip) {

@@ -1,5 +1,6 @@
 // Stands in for the CUDA headers when kernels/gpu is compiled for the emulator. Streams defer their
 // work until it is waited for, as real ones may, so a missing wait gives wrong bytes.
+// runtime.cc has what is only declared here.
 #pragma once
 
 #include <cmath>
@@ -12,6 +13,7 @@
 
 // NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): the vendor's names.
 #define BLOCKSCALE_EMULATOR
+#define CUDART_VERSION 13000
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -141,8 +143,21 @@ enum cudaError_t : uint8_t {
 };
 inline constexpr int cudaStreamNonBlocking = 1;
 inline constexpr int cudaEventDisableTiming = 2;
+inline constexpr int cudaEventInterprocess = 4;
 inline constexpr int cudaMemcpyDefault = 4;
+inline constexpr int cudaHostRegisterDefault = 0;
+inline constexpr int cudaIpcMemLazyEnablePeerAccess = 1;
+inline constexpr int cudaEnableDefault = 0;
 inline constexpr int cudaFuncAttributeMaxDynamicSharedMemorySize = 8;
+
+struct cudaIpcMemHandle_t {
+  uint64_t serial;
+  char reserved[56];
+};
+struct cudaIpcEventHandle_t {
+  uint64_t serial;
+  char reserved[56];
+};
 
 struct cudaDeviceProp {
   char name[16] = "emulator";
@@ -160,21 +175,11 @@ struct Queue {
   std::deque<std::function<void()>> pending;
   uint64_t finished = 0;
 
-  cudaError_t Add(std::function<void()> work) {
-    pending.push_back(std::move(work));
-    return cudaSuccess;
-  }
-  uint64_t Mark() const { return finished + pending.size(); }
-  cudaError_t RunUpTo(uint64_t mark) {
-    for (; finished < mark; ++finished, pending.pop_front()) pending.front()();
-    return sticky_error;
-  }
+  cudaError_t Add(std::function<void()> work);
+  cudaError_t RunUpTo(uint64_t mark);
 };
 
-struct Event {
-  Queue* queue = nullptr;
-  uint64_t mark = 0;
-};
+struct Event;
 
 }  // namespace emulator
 
@@ -182,61 +187,42 @@ using cudaStream_t = emulator::Queue*;
 using cudaEvent_t = emulator::Event*;
 
 inline const char* cudaGetErrorString(cudaError_t /*error*/) { return "emulated failure"; }
-inline cudaError_t cudaGetLastError() { return emulator::sticky_error; }
+cudaError_t cudaGetLastError();
 inline cudaError_t cudaDeviceSynchronize() { return emulator::sticky_error; }
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*device*/) {
   *chip = {};
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  if (bytes > std::min(cudaDeviceProp{}.totalGlobalMem, emulator::largest_allocation) ||
-      posix_memalign(memory, 256, bytes) != 0)
-    return cudaErrorMemoryAllocation;
-  memset(*memory, 0xFF, std::min(bytes, size_t{1} << 20));
-  return cudaSuccess;
-}
-inline cudaError_t cudaMallocHost(void** memory, size_t bytes) {
-  return posix_memalign(memory, 256, bytes) == 0 ? cudaSuccess : cudaErrorMemoryAllocation;
-}
-inline cudaError_t cudaFree(void* memory) {
-  free(memory);
-  return cudaSuccess;
-}
-inline cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, int version,
+                                             int flags);
 
-inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int /*flags*/) {
-  *stream = new emulator::Queue;
-  return cudaSuccess;
-}
-inline cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  delete stream;
-  return cudaSuccess;
-}
+cudaError_t cudaMalloc(void** memory, size_t bytes);
+cudaError_t cudaFree(void* memory);
+cudaError_t cudaMallocHost(void** memory, size_t bytes);
+cudaError_t cudaFreeHost(void* memory);
+cudaError_t cudaHostRegister(void* memory, size_t bytes, int flags);
+cudaError_t cudaHostUnregister(void* memory);
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* memory);
+cudaError_t cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, int flags);
+cudaError_t cudaIpcCloseMemHandle(void* memory);
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int flags);
 inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return stream->RunUpTo(stream->Mark());
+  return stream->RunUpTo(UINT64_MAX);
 }
 
-inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) {
-  *event = new emulator::Event;
-  return cudaSuccess;
-}
-inline cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  delete event;
-  return cudaSuccess;
-}
-inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  *event = {stream, stream->Mark()};
-  return cudaSuccess;
-}
-inline cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return event->queue == nullptr ? emulator::sticky_error : event->queue->RunUpTo(event->mark);
-}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event);
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle);
 
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/,
-                                   cudaStream_t stream) {
-  return stream->Add([=] { memcpy(to, from, bytes); });
-}
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind,
+                            cudaStream_t stream);
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
   return stream->Add([=] { memset(to, byte, bytes); });
 }

@@ -26,6 +26,13 @@ inline int wave_size = 32;
 inline int major = 9;
 inline bool has_cublaslt = true;
 inline size_t largest_allocation = SIZE_MAX;
+inline bool can_register = true;
+
+struct Shared {
+  int imports = 0;     // Memory handles that are open, each as often as it was opened.
+  int registered = 0;  // Ranges of host memory that are pinned in place.
+};
+Shared NowShared();
 
 // Threads run in the opposite order in every other block, so a missing barrier shows whichever way
 // the data flows. Aborts if some threads wait at a barrier or shuffle that others never reach.
