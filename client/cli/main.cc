@@ -2,21 +2,13 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "client/cli/recipe_flags.h"
 #include "client/cli/verbs.h"
 
 namespace blockscale::cli {
 namespace {
 
 using Verb = absl::Status (*)(const Flags&);
-
-template <typename T>
-std::string Choices() {
-  if constexpr (std::is_enum_v<T>) {
-    return absl::StrJoin(NamesOf(T{}), "|");
-  } else {
-    return std::is_same_v<T, float> ? "X" : "N";
-  }
-}
 
 class CommandLine {
  public:
@@ -32,7 +24,7 @@ class CommandLine {
                 Describe);
     AddText(describe, "--shape", "SHAPE", "Such as 32x4x2880")->required();
     AddValue<DType>(describe, "--dtype", "Of the input (default bf16)");
-    AddRecipeOptions(describe, true);
+    AddRecipeOptions(describe, flags_.recipe, true);
 
     CLI::App& quantize =
         AddFileVerb("quantize", "Quantize the tensors of a file", Quantize, {"IN"});
@@ -134,7 +126,7 @@ class CommandLine {
     AddValue<uint64_t>(command, "--start",
                        "For a shard: the position of its first element in that tensor");
     AddValue<DType>(command, "--model-dtype", "For a shard: what to round it to first");
-    AddRecipeOptions(command, true);
+    AddRecipeOptions(command, flags_.recipe, true);
   }
 
   void AddGemmOptions(CLI::App& gemm) {
@@ -152,22 +144,7 @@ class CommandLine {
     AddText(gemm, "--bias", "FILE", "Added to each row");
     AddText(gemm, "--bias-tensor", "NAME", "The tensor of that file, if it has several");
     AddValue<DType>(gemm, "--dtype", "Default bf16");
-    AddRecipeOptions(gemm, false);
-  }
-
-  void AddRecipeOptions(CLI::App& command, bool required) {
-    const RecipeOptions options;
-    ForEachOption(
-        options, [&]<typename T>(const char* name, const std::optional<T>&, const char* help) {
-          const std::string flag = absl::StrCat("--", name);
-          const auto store = [this, name](const std::string& text) { flags_.recipe[name] = text; };
-          CLI::Option* const option =
-              std::is_same_v<T, bool> ? command.add_flag_callback(
-                                            flag, [store] { store("true"); }, help)
-                                      : command.add_option_function<std::string>(flag, store, help)
-                                            ->type_name(Choices<T>());
-          option->group("Recipe")->required(required && std::is_same_v<T, Format>);
-        });
+    AddRecipeOptions(gemm, flags_.recipe, false);
   }
 
   CLI::App app_{
