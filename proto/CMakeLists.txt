@@ -10,7 +10,7 @@ add_custom_command(
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   VERBATIM)
 
-add_library(blockscale_proto translate.cc ${sources})
+add_library(blockscale_proto region_socket.cc translate.cc wire.cc ${sources})
 target_include_directories(blockscale_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(blockscale_proto PUBLIC blockscale_format gRPC::grpc++ protobuf::libprotobuf)
 target_compile_definitions(blockscale_proto PUBLIC BLOCKSCALE_VERSION="${PROJECT_VERSION}")

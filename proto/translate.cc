@@ -5,46 +5,23 @@ namespace {
 
 namespace pb = google::protobuf;
 
-// A recipe option's field has the option's name, with '_' for '-'.
-const pb::FieldDescriptor* RecipeField(const char* option) {
-  return v1::Recipe::descriptor()->FindFieldByName(absl::StrReplaceAll(option, {{"-", "_"}}));
+// In the order of ForEachOption. An option's field has the option's name, with '_' for '-'.
+const std::vector<const pb::FieldDescriptor*>& RecipeFields() {
+  static const auto kFields = [] {
+    std::vector<const pb::FieldDescriptor*> fields;
+    const RecipeOptions options;
+    ForEachOption(options, [&](const char* name, const auto&, const char*) {
+      fields.push_back(
+          v1::Recipe::descriptor()->FindFieldByName(absl::StrReplaceAll(name, {{"-", "_"}})));
+    });
+    return fields;
+  }();
+  return kFields;
 }
 
-ByteSpan FloatBytes(const pb::RepeatedField<float>& floats) {
-  return {reinterpret_cast<const uint8_t*>(floats.data()), floats.size() * sizeof(float)};
-}
-
-std::span<uint8_t> AllocateFloats(int64_t bytes, pb::RepeatedField<float>* field) {
-  field->Resize(static_cast<int>(bytes / 4), 0);
-  return {reinterpret_cast<uint8_t*>(field->mutable_data()), static_cast<size_t>(bytes)};
-}
+const std::string& NoField() { return v1::Tensor::default_instance().data(); }
 
 }  // namespace
-
-absl::Status CheckKnownFields(const pb::Message& message) {
-  const pb::Reflection& reflection = *message.GetReflection();
-  if (const pb::UnknownFieldSet& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
-    return Invalid(message.GetDescriptor()->name(), " has unknown field ",
-                   unknown.field(0).number());
-  }
-  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
-    const pb::FieldDescriptor* field = message.GetDescriptor()->field(i);
-    if (field->message_type() == nullptr) continue;
-    if (field->is_repeated()) {
-      constexpr int kMostMessages = 1 << 16;
-      if (reflection.FieldSize(message, field) > kMostMessages) {
-        return Invalid(field->name(), " has ", reflection.FieldSize(message, field),
-                       " entries; no list may have over ", kMostMessages);
-      }
-      for (int j = 0; j < reflection.FieldSize(message, field); ++j) {
-        BS_RETURN_IF_ERROR(CheckKnownFields(reflection.GetRepeatedMessage(message, field, j)));
-      }
-    } else if (reflection.HasField(message, field)) {
-      BS_RETURN_IF_ERROR(CheckKnownFields(reflection.GetMessage(message, field)));
-    }
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<Shape> ReadShape(const ApiShape& shape) {
   Shape result(shape.begin(), shape.end());
@@ -60,8 +37,9 @@ absl::StatusOr<Recipe> ReadRecipe(const v1::Recipe& message) {
   const pb::Reflection& reflection = *v1::Recipe::GetReflection();
   RecipeOptions options;
   absl::Status status;
+  auto next = RecipeFields().begin();
   ForEachOption(options, [&]<typename T>(const char* name, std::optional<T>& option, const char*) {
-    const pb::FieldDescriptor* field = RecipeField(name);
+    const pb::FieldDescriptor* field = *next++;
     if (!reflection.HasField(message, field)) return;
     if constexpr (std::is_enum_v<T>) {
       const auto value = ReadEnum<T>(name, reflection.GetEnumValue(message, field));
@@ -83,45 +61,32 @@ void WriteRecipe(const Recipe& recipe, v1::Recipe* message) {
   const pb::Reflection& reflection = *v1::Recipe::GetReflection();
   message->Clear();
   const RecipeOptions options = OptionsOf(recipe);
-  ForEachOption(options,
-                [&]<typename T>(const char* name, const std::optional<T>& option, const char*) {
-                  if (!option) return;
-                  const pb::FieldDescriptor* field = RecipeField(name);
-                  if constexpr (std::is_enum_v<T>) {
-                    reflection.SetEnumValue(message, field, WriteEnum<int>(*option));
-                  } else if constexpr (std::is_same_v<T, bool>) {
-                    reflection.SetBool(message, field, *option);
-                  } else if constexpr (std::is_same_v<T, float>) {
-                    reflection.SetFloat(message, field, *option);
-                  } else {
-                    reflection.SetUInt64(message, field, *option);
-                  }
-                });
-}
-
-PerPart<ByteSpan> PartsOf(const v1::Tensor& message) { return {BytesOf(message.data())}; }
-
-PerPart<ByteSpan> PartsOf(const v1::QuantizedTensor& message) {
-  return {BytesOf(message.data()),
-          BytesOf(message.scales()),
-          FloatBytes(message.global_scale()),
-          BytesOf(message.columnwise_data()),
-          BytesOf(message.columnwise_scales()),
-          FloatBytes(message.columnwise_global_scale())};
+  auto next = RecipeFields().begin();
+  ForEachOption(options, [&]<typename T>(const char*, const std::optional<T>& option, const char*) {
+    const pb::FieldDescriptor* field = *next++;
+    if (!option) return;
+    if constexpr (std::is_enum_v<T>) {
+      reflection.SetEnumValue(message, field, WriteEnum<int>(*option));
+    } else if constexpr (std::is_same_v<T, bool>) {
+      reflection.SetBool(message, field, *option);
+    } else if constexpr (std::is_same_v<T, float>) {
+      reflection.SetFloat(message, field, *option);
+    } else {
+      reflection.SetUInt64(message, field, *option);
+    }
+  });
 }
 
 absl::StatusOr<TensorRef> ReadTensor(const v1::Tensor& message) {
   BS_ASSIGN_OR_RETURN(const DType dtype, ReadRequiredEnum<DType>("dtype", message.dtype()));
   BS_ASSIGN_OR_RETURN(Shape shape, ReadShape(message.shape()));
-  return TensorRef{TensorSpec::Plain(dtype, std::move(shape)), PartsOf(message),
-                   message.row_stride()};
+  return TensorRef{TensorSpec::Plain(dtype, std::move(shape)), {}, message.row_stride()};
 }
 
 absl::StatusOr<TensorRef> ReadTensor(const v1::QuantizedTensor& message) {
   BS_ASSIGN_OR_RETURN(const Recipe recipe, ReadRecipe(message.recipe()));
   BS_ASSIGN_OR_RETURN(Shape shape, ReadShape(message.shape()));
-  return TensorRef{TensorSpec::Quantized(recipe, std::move(shape)), PartsOf(message),
-                   message.data_row_stride()};
+  return TensorRef{TensorSpec::Quantized(recipe, std::move(shape)), {}, message.data_row_stride()};
 }
 
 void WriteSpec(const TensorSpec& spec, v1::Tensor* message) {
@@ -134,31 +99,41 @@ void WriteSpec(const TensorSpec& spec, v1::QuantizedTensor* message) {
   WriteShape(spec.shape, message->mutable_shape());
 }
 
-std::span<uint8_t> AllocateBytes(int64_t bytes, std::string* field) {
-  field->assign(bytes, '\0');
-  return {reinterpret_cast<uint8_t*>(field->data()), field->size()};
+const std::string& FieldOf(Part part, const v1::Tensor& message) {
+  return part == Part::kData ? message.data() : NoField();
 }
 
-std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::Tensor* message) {
-  return part == Part::kData ? AllocateBytes(bytes, message->mutable_data()) : std::span<uint8_t>();
+const std::string& FieldOf(Part part, const v1::QuantizedTensor& message) {
+  if (KindOf(part) == Part::kGlobalScale) return NoField();
+  if (KindOf(part) == Part::kData)
+    return part == Part::kData ? message.data() : message.columnwise_data();
+  return part == Part::kScales ? message.scales() : message.columnwise_scales();
 }
 
-std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::QuantizedTensor* message) {
-  switch (part) {
-    case Part::kData:
-      return AllocateBytes(bytes, message->mutable_data());
-    case Part::kScales:
-      return AllocateBytes(bytes, message->mutable_scales());
-    case Part::kGlobalScale:
-      return AllocateFloats(bytes, message->mutable_global_scale());
-    case Part::kColumnwiseData:
-      return AllocateBytes(bytes, message->mutable_columnwise_data());
-    case Part::kColumnwiseScales:
-      return AllocateBytes(bytes, message->mutable_columnwise_scales());
-    case Part::kColumnwiseGlobalScale:
-      break;
-  }
-  return AllocateFloats(bytes, message->mutable_columnwise_global_scale());
+std::string* FieldOf(Part part, v1::Tensor* message) {
+  return part == Part::kData ? message->mutable_data() : nullptr;
+}
+
+std::string* FieldOf(Part part, v1::QuantizedTensor* message) {
+  if (KindOf(part) == Part::kGlobalScale) return nullptr;
+  if (KindOf(part) == Part::kData)
+    return part == Part::kData ? message->mutable_data() : message->mutable_columnwise_data();
+  return part == Part::kScales ? message->mutable_scales() : message->mutable_columnwise_scales();
+}
+
+ByteSpan GlobalScalesOf(Part part, const v1::QuantizedTensor& message) {
+  if (KindOf(part) != Part::kGlobalScale) return {};
+  const pb::RepeatedField<float>& floats =
+      part == Part::kGlobalScale ? message.global_scale() : message.columnwise_global_scale();
+  return {reinterpret_cast<const uint8_t*>(floats.data()), floats.size() * sizeof(float)};
+}
+
+std::span<uint8_t> AllocateGlobalScales(Part part, int64_t bytes, v1::QuantizedTensor* message) {
+  pb::RepeatedField<float>* const floats = part == Part::kGlobalScale
+                                               ? message->mutable_global_scale()
+                                               : message->mutable_columnwise_global_scale();
+  floats->Resize(static_cast<int>(bytes / 4), 0);
+  return {reinterpret_cast<uint8_t*>(floats->mutable_data()), static_cast<size_t>(bytes)};
 }
 
 void WriteLayouts(const TensorSpec& spec, pb::RepeatedPtrField<v1::PartLayout>* layouts) {

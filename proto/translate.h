@@ -30,10 +30,7 @@ ApiEnum WriteEnum(Enum value) {
   return static_cast<ApiEnum>(static_cast<int>(value) + 1);
 }
 
-// Refuses a field that this version does not know, at any depth: ignoring an option of a later
-// version would give the caller other bytes than it asked for.
-absl::Status CheckKnownFields(const google::protobuf::Message& message);
-
+using Slices = google::protobuf::RepeatedPtrField<v1::Slice>;
 using ApiShape = google::protobuf::RepeatedField<int64_t>;
 absl::StatusOr<Shape> ReadShape(const ApiShape& shape);
 void WriteShape(const Shape& shape, ApiShape* message);
@@ -41,18 +38,32 @@ void WriteShape(const Shape& shape, ApiShape* message);
 absl::StatusOr<Recipe> ReadRecipe(const v1::Recipe& message);
 void WriteRecipe(const Recipe& recipe, v1::Recipe* message);
 
-// These point into the message. They check the description, and leave sizes to CheckTensor.
+// The description alone, with no parts.
 absl::StatusOr<TensorRef> ReadTensor(const v1::Tensor& message);
 absl::StatusOr<TensorRef> ReadTensor(const v1::QuantizedTensor& message);
-PerPart<ByteSpan> PartsOf(const v1::Tensor& message);
-PerPart<ByteSpan> PartsOf(const v1::QuantizedTensor& message);
+
+// A part's `bytes` field. Global scales are lists of floats, and have none.
+const std::string& FieldOf(Part part, const v1::Tensor& message);
+const std::string& FieldOf(Part part, const v1::QuantizedTensor& message);
+std::string* FieldOf(Part part, v1::Tensor* message);
+std::string* FieldOf(Part part, v1::QuantizedTensor* message);
+
+// Empty for a part that is not a global scale.
+inline ByteSpan GlobalScalesOf(Part /*part*/, const v1::Tensor& /*message*/) { return {}; }
+ByteSpan GlobalScalesOf(Part part, const v1::QuantizedTensor& message);
+inline std::span<uint8_t> AllocateGlobalScales(Part /*part*/, int64_t /*bytes*/,
+                                               v1::Tensor* /*message*/) {
+  return {};
+}
+std::span<uint8_t> AllocateGlobalScales(Part part, int64_t bytes, v1::QuantizedTensor* message);
+
+inline void WriteRowStride(int64_t stride, v1::Tensor* message) { message->set_row_stride(stride); }
+inline void WriteRowStride(int64_t stride, v1::QuantizedTensor* message) {
+  message->set_data_row_stride(stride);
+}
 
 void WriteSpec(const TensorSpec& spec, v1::Tensor* message);
 void WriteSpec(const TensorSpec& spec, v1::QuantizedTensor* message);
-
-// Sizes a part of the message and returns its zeroed bytes.
-std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::Tensor* message);
-std::span<uint8_t> AllocatePart(Part part, int64_t bytes, v1::QuantizedTensor* message);
 
 void WriteLayouts(const TensorSpec& spec,
                   google::protobuf::RepeatedPtrField<v1::PartLayout>* layouts);
@@ -67,15 +78,23 @@ void WriteGemmOptions(const GemmOptions& options, v1::GemmRequest* message);
 
 // The trailer that marks a refusal as worth retrying, after that many milliseconds.
 inline constexpr const char* kRetryTrailer = "grpc-retry-pushback-ms";
+// What Figures.instance says, for a call that failed.
+inline constexpr const char* kInstanceTrailer = "blockscale-instance";
+
+inline constexpr int kMaxBatchItems = 4096;
+// Kernels use a slice where it is if its offset is a multiple of this.
+inline constexpr int kSliceAlignment = 16;
+
+#define BS_FOR_EACH_METHOD(X) \
+  X(Quantize)                 \
+  X(Dequantize)               \
+  X(Gemm) X(Convert) X(Amax) X(Describe) X(Upload) X(Download) X(Release) X(Batch) X(Attach)
+
+inline std::string MethodPath(const char* method) {
+  return absl::StrCat("/blockscale.v1.Blockscale/", method);
+}
 
 ErrorStats ReadStatistics(const v1::Statistics& message);
 void WriteStatistics(const ErrorStats& stats, v1::Statistics* message);
-
-inline ByteSpan BytesOf(const std::string& bytes) {
-  return {reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()};
-}
-
-// Sizes a bytes field and returns its zeroed bytes.
-std::span<uint8_t> AllocateBytes(int64_t bytes, std::string* field);
 
 }  // namespace blockscale

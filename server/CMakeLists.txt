@@ -1,7 +1,8 @@
 add_library(blockscale_server
-  address.cc admission.cc amax_operation.cc call.cc convert_operation.cc dequantize_operation.cc
-  describe_operation.cc gemm_operation.cc log.cc metrics.cc operands.cc quantize_operation.cc
-  resident_operations.cc server.cc source.cc store.cc)
+  address.cc admission.cc amax_operation.cc attach_operation.cc batch_operation.cc call.cc
+  call_io.cc convert_operation.cc dequantize_operation.cc describe_operation.cc gemm_operation.cc
+  log.cc metrics.cc names.cc operands.cc quantize_operation.cc region.cc regions.cc
+  resident_operations.cc server.cc service.cc source.cc store.cc)
 target_link_libraries(blockscale_server
   PUBLIC blockscale_kernels blockscale_proto
   PRIVATE gRPC::grpc++_reflection nlohmann_json::nlohmann_json prometheus-cpp::pull spdlog::spdlog)

@@ -4,27 +4,41 @@
 
 namespace blockscale::server {
 
-Admission::Admission(std::vector<std::unique_ptr<Stream>> streams, const Limits& limits)
-    : limits_(limits) {
-  for (std::unique_ptr<Stream>& stream : streams) {
-    workers_.emplace_back([this, own = std::move(stream)] { Serve(*own); });
-  }
+absl::StatusOr<std::unique_ptr<Admission>> Admission::Start(Backend& backend,
+                                                            const Limits& limits) {
+  auto admission = std::make_unique<Admission>(backend, limits);
+  for (int i = 0; i < limits.workers; ++i)
+    BS_RETURN_IF_ERROR(admission->AddWorker(admission->queues_[Lane::kLarge]));
+  if (!backend.info().shares_host_memory)
+    BS_RETURN_IF_ERROR(admission->AddWorker(admission->queues_[Lane::kSmall]));
+  return admission;
+}
+
+absl::Status Admission::AddWorker(Queue& queue) {
+  BS_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, backend_.NewStream());
+  workers_.emplace_back([this, &queue, own = std::move(stream)] { Serve(queue, *own); });
+  return absl::OkStatus();
 }
 
 Admission::~Admission() {
   const std::scoped_lock lock(mutex_);
   stopping_ = true;
-  changed_.notify_all();
+  for (Queue& queue : queues_.values) queue.changed.notify_all();
 }
 
-absl::Status Admission::Submit(Job& job, int64_t bytes) {
+absl::Status Admission::Submit(Job& job, int64_t bytes, Lane lane) {
   if (bytes > limits_.call_budget_bytes) {
     return absl::OutOfRangeError(absl::StrCat("the call needs ", bytes,
                                               " bytes, and the budget for all calls is ",
                                               limits_.call_budget_bytes, "; cut it into bands"));
   }
+  std::unique_ptr<Stream> here;
+  if (lane == Lane::kSmall && backend_.info().shares_host_memory) {
+    BS_ASSIGN_OR_RETURN(here, backend_.NewStream());
+  }
+  Queue& queue = queues_[lane];
   std::unique_lock lock(mutex_);
-  if (running_ + std::ssize(queue_) >= std::ssize(workers_) + limits_.max_queued_calls) {
+  if (queue.running + std::ssize(queue.jobs) >= limits_.workers + limits_.max_queued_calls) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the queue of ", limits_.max_queued_calls, " calls is full; retry later"));
   }
@@ -33,10 +47,15 @@ absl::Status Admission::Submit(Job& job, int64_t bytes) {
         absl::StrCat("the call needs ", bytes, " bytes, and ", bytes_, " of the budget of ",
                      limits_.call_budget_bytes, " are in use; retry later"));
   }
-  queue_.push_back(&job);
   bytes_ += bytes;
+  if (here == nullptr) queue.jobs.push_back(&job);
   lock.unlock();
-  changed_.notify_one();
+  if (here == nullptr) {
+    queue.changed.notify_one();
+  } else {
+    job.Work(*here);
+    job.Done();
+  }
   return absl::OkStatus();
 }
 
@@ -47,29 +66,32 @@ void Admission::Release(int64_t bytes) {
 
 bool Admission::Withdraw(Job& job) {
   const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find(queue_, &job);
-  if (found == queue_.end()) return false;
-  queue_.erase(found);
-  return true;
+  return std::ranges::any_of(queues_.values,
+                             [&](Queue& queue) { return queue.jobs.remove(&job) != 0; });
 }
 
 Admission::Counts Admission::counts() const {
   const std::scoped_lock lock(mutex_);
-  return {running_, std::ssize(queue_), bytes_};
+  Counts counts{.bytes = bytes_};
+  for (const Queue& queue : queues_.values) {
+    counts.running += queue.running;
+    counts.queued += std::ssize(queue.jobs);
+  }
+  return counts;
 }
 
-void Admission::Serve(Stream& stream) {
+void Admission::Serve(Queue& queue, Stream& stream) {
   for (;;) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
-    Job* const job = queue_.front();
-    queue_.pop_front();
-    ++running_;
+    queue.changed.wait(lock, [&] { return stopping_ || !queue.jobs.empty(); });
+    if (queue.jobs.empty()) return;
+    Job* const job = queue.jobs.front();
+    queue.jobs.pop_front();
+    ++queue.running;
     lock.unlock();
     job->Work(stream);
     lock.lock();
-    --running_;
+    --queue.running;
     lock.unlock();
     job->Done();
   }

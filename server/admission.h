@@ -1,4 +1,5 @@
-// A bounded queue in front of the workers, each of which has a stream of its own.
+// A bounded queue in front of the workers, each of which has a stream of its own, and a lane by
+// which small calls pass it.
 #pragma once
 
 #include <condition_variable>
@@ -7,6 +8,7 @@
 #include <thread>
 
 #include "kernels/backend.h"
+#include "kernels/format/storage.h"
 #include "server/limits.h"
 
 namespace blockscale::server {
@@ -19,15 +21,19 @@ class Job {
   virtual void Done() = 0;
 };
 
+enum class Lane : uint8_t { kLarge, kSmall };
+
 class Admission {
  public:
-  Admission(std::vector<std::unique_ptr<Stream>> streams, const Limits& limits);
+  static absl::StatusOr<std::unique_ptr<Admission>> Start(Backend& backend, const Limits& limits);
+  Admission(Backend& backend, const Limits& limits) : backend_(backend), limits_(limits) {}
   // Finishes the jobs that it has taken.
   ~Admission();
 
   // Queues a job that needs `bytes` of memory, or refuses it at once. The bytes of an accepted job
-  // stay in the budget until Release.
-  absl::Status Submit(Job& job, int64_t bytes);
+  // stay in the budget until Release. On the CPU, a small job is done before this returns: it takes
+  // less time than waking a worker would.
+  absl::Status Submit(Job& job, int64_t bytes, Lane lane);
   void Release(int64_t bytes);
   // Returns whether the job was still queued. If so, it will not run.
   bool Withdraw(Job& job);
@@ -40,13 +46,19 @@ class Admission {
   Counts counts() const;
 
  private:
-  void Serve(Stream& stream);
+  struct Queue {
+    std::list<Job*> jobs;
+    std::condition_variable changed;
+    int64_t running = 0;
+  };
 
+  absl::Status AddWorker(Queue& queue);
+  void Serve(Queue& queue, Stream& stream);
+
+  Backend& backend_;
   const Limits limits_;
   mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  std::list<Job*> queue_;
-  int64_t running_ = 0;
+  EnumArray<Lane, Queue, 2> queues_;
   int64_t bytes_ = 0;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;

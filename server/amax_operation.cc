@@ -14,7 +14,7 @@ class AmaxOperation : public OperationOn<v1::AmaxRequest, v1::AmaxResponse> {
     } else if (request_.has_shard() || request_.blocks()) {
       return Invalid("block maxima need a recipe");
     }
-    BS_RETURN_IF_ERROR(source_.Plan(environment_.store, request_, recipe_));
+    BS_RETURN_IF_ERROR(source_.Plan(io_, request_, recipe_));
     Concerns(source_.spec());
     blocks_ = request_.blocks() || source_.is_shard();
     extent_ = source_.is_shard() ? ExtentOf(source_.whole_shape()) : source_.spec().extent();
@@ -22,6 +22,7 @@ class AmaxOperation : public OperationOn<v1::AmaxRequest, v1::AmaxResponse> {
       reply_bytes += slot.Count(recipe_, extent_) * int64_t{sizeof(float)};
     }
     scratch_bytes = source_.scratch_bytes() + 2 * reply_bytes;
+    work = source_.spec().TotalBytes();
     return absl::OkStatus();
   }
 
@@ -59,9 +60,9 @@ class AmaxOperation : public OperationOn<v1::AmaxRequest, v1::AmaxResponse> {
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::AmaxRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::AmaxRequest& request,
                                         v1::AmaxResponse& response) {
-  return std::make_unique<AmaxOperation>(environment, request, response);
+  return std::make_unique<AmaxOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

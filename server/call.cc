@@ -21,30 +21,38 @@ absl::Status Guarded(const Step& step) try {
   return absl::InternalError(error.what());
 }
 
-class Call : public grpc::ServerUnaryReactor, public Job {
+class Call : public Reactor, public Job {
  public:
-  Call(Environment& environment, Admission& admission, Metrics& metrics,
-       grpc::CallbackServerContext& context, CallMessages messages,
-       std::unique_ptr<Operation> operation)
-      : environment_(environment),
-        admission_(admission),
-        metrics_(metrics),
+  Call(const CallServices& services, grpc::CallbackServerContext& context, const char* method,
+       std::unique_ptr<Messages> messages)
+      : environment_(services.environment),
+        admission_(services.admission),
+        metrics_(services.metrics),
         context_(context),
-        messages_(messages),
-        operation_(std::move(operation)) {}
-
-  void Start(const char* method) {
+        messages_(std::move(messages)),
+        io_(std::in_place, environment_, "") {
     record_.method = method;
     record_.kernel = kNoKernel;
     record_.peer = context_.peer();
-    record_.request_bytes = static_cast<int64_t>(messages_.request.ByteSizeLong());
+    StartRead(&buffer_);
+  }
+
+  void OnReadDone(bool ok) override {
+    start_ = Clock::now();
+    // gRPC has answered already if the message was too large, or the call cancelled.
+    if (!ok) return Finish({grpc::INVALID_ARGUMENT, "the call has no request"});
+    record_.request_bytes = static_cast<int64_t>(buffer_.Length());
     absl::Status status = Guarded([this] { return Plan(); });
     if (status.ok() && operation_->needs_worker) {
       stage_start_ = Clock::now();
-      // gRPC makes a serialised copy of the reply.
-      charge_ = record_.request_bytes + 2 * operation_->reply_bytes + operation_->scratch_bytes;
-      status = admission_.Submit(*this, charge_);
-      if (status.ok()) return;  // A worker owns the call now.
+      const int64_t scratch = operation_->scratch_bytes + io_->scratch_bytes();
+      // The request is there twice while it is being staged.
+      charge_ = 2 * record_.request_bytes + io_->inbound().message_bytes() +
+                operation_->reply_bytes + scratch;
+      const bool small = std::max({operation_->work, record_.request_bytes, operation_->reply_bytes,
+                                   scratch}) <= environment_.limits.small_call_bytes;
+      status = admission_.Submit(*this, charge_, small ? Lane::kSmall : Lane::kLarge);
+      if (status.ok()) return;  // It is done, or a worker owns it.
       charge_ = 0;
       if (absl::IsResourceExhausted(status)) context_.AddTrailingMetadata(kRetryTrailer, "10");
     }
@@ -57,17 +65,29 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     record_.status = Guarded([&] { return RunStages(stream); });
     stream.Watch(nullptr);
     if (absl::IsCancelled(record_.status)) record_.status = WhyCancelled();
+    if (!record_.status.ok() && io_->writes_shared_memory()) {
+      record_.status = {
+          record_.status.code(),
+          absl::StrCat(record_.status.message(), "; the output slices may be partly written")};
+    }
   }
 
   void Done() override {
-    record_.format = operation_->format;
-    record_.subject = operation_->subject;
-    operation_.reset();  // Frees its tensors before the client can ask for their memory again.
-    const absl::Status status = record_.status;
-    if (status.ok()) WriteFigures();
+    if (operation_ != nullptr) {
+      record_.format = operation_->format;
+      record_.subject = operation_->subject;
+    }
+    if (record_.status.ok()) record_.status = Guarded([this] { return WriteReply(); });
+    // Frees its tensors and regions before the client can ask for their memory again.
+    operation_.reset();
+    io_.reset();
+    messages_.reset();
     record_.seconds = SecondsBetween(start_, Clock::now());
     metrics_.Count(record_);
     LogCall(record_);
+    const absl::Status status = record_.status;
+    if (status.ok()) return StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
+    context_.AddTrailingMetadata(kInstanceTrailer, environment_.names.instance());
     Finish({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
   }
 
@@ -87,8 +107,11 @@ class Call : public grpc::ServerUnaryReactor, public Job {
 
  private:
   absl::Status Plan() {
-    BS_RETURN_IF_ERROR(CheckKnownFields(messages_.request));
+    BS_RETURN_IF_ERROR(
+        io_->inbound().Decode(buffer_, UnknownFields::kRefuse, messages_->request()));
+    operation_ = messages_->NewOperation(*io_);
     BS_RETURN_IF_ERROR(operation_->Plan());
+    BS_RETURN_IF_ERROR(io_->CheckOverlaps());
     const int64_t limit = environment_.limits.max_message_bytes;
     if (operation_->reply_bytes <= limit) return absl::OkStatus();
     return absl::OutOfRangeError(absl::StrCat("the reply would have ", operation_->reply_bytes,
@@ -99,13 +122,16 @@ class Call : public grpc::ServerUnaryReactor, public Job {
   absl::Status RunStages(Stream& stream) {
     BS_RETURN_IF_ERROR(EndStage(Stage::kQueue));
     Runner runner(environment_.backend, stream, environment_.kernel);
+    BS_RETURN_IF_ERROR(io_->AwaitExporters(stream));
     BS_RETURN_IF_ERROR(operation_->StageIn(runner));
+    io_->inbound().FreePayloads();
     BS_RETURN_IF_ERROR(stream.Synchronize());
     BS_RETURN_IF_ERROR(EndStage(Stage::kCopyIn));
     BS_RETURN_IF_ERROR(operation_->Run(runner));
     BS_RETURN_IF_ERROR(stream.Synchronize());
     record_.kernel = runner.kernel_used();
     BS_RETURN_IF_ERROR(EndStage(Stage::kKernel));
+    BS_RETURN_IF_ERROR(io_->Finish(stream));
     BS_RETURN_IF_ERROR(runner.Finish());
     BS_RETURN_IF_ERROR(EndStage(Stage::kCopyOut));
     return operation_->Commit();
@@ -128,9 +154,12 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     return absl::CancelledError("the call was cancelled");
   }
 
-  void WriteFigures() {
-    record_.reply_bytes = static_cast<int64_t>(messages_.response.ByteSizeLong());
-    v1::Figures& figures = messages_.figures;
+  absl::Status WriteReply() {
+    std::vector<grpc::Slice> reply = io_->outbound().Encode(messages_->response());
+    for (const grpc::Slice& slice : reply) record_.reply_bytes += std::ssize(slice);
+    // Serialised messages merge when they are joined.
+    messages_->response().Clear();
+    v1::Figures& figures = messages_->figures();
     figures.set_queue_seconds(record_.stage_seconds[Stage::kQueue].value_or(0));
     figures.set_copy_in_seconds(record_.stage_seconds[Stage::kCopyIn].value_or(0));
     figures.set_kernel_seconds(record_.stage_seconds[Stage::kKernel].value_or(0));
@@ -139,16 +168,22 @@ class Call : public grpc::ServerUnaryReactor, public Job {
     figures.set_reply_bytes(record_.reply_bytes);
     figures.set_device(environment_.backend.info().backend);
     figures.set_kernel(record_.kernel);
+    figures.set_instance(environment_.names.instance());
+    reply.emplace_back(messages_->response().SerializeAsString());
+    grpc::ByteBuffer(reply.data(), reply.size()).Swap(&buffer_);
+    return absl::OkStatus();
   }
 
   Environment& environment_;
   Admission& admission_;
   Metrics& metrics_;
   grpc::CallbackServerContext& context_;
-  CallMessages messages_;
+  grpc::ByteBuffer buffer_;  // The request, and later the reply.
+  std::unique_ptr<Messages> messages_;
+  std::optional<CallIo> io_;
   std::unique_ptr<Operation> operation_;
   CallRecord record_;
-  const Clock::time_point start_ = Clock::now();
+  Clock::time_point start_;
   Clock::time_point stage_start_;
   int64_t charge_ = 0;
   std::atomic<bool> cancelled_ = false;
@@ -156,14 +191,9 @@ class Call : public grpc::ServerUnaryReactor, public Job {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartCall(Environment& environment, Admission& admission,
-                                    Metrics& metrics, grpc::CallbackServerContext& context,
-                                    const char* method, CallMessages messages,
-                                    std::unique_ptr<Operation> operation) {
-  auto* const call =
-      new Call(environment, admission, metrics, context, messages, std::move(operation));
-  call->Start(method);
-  return call;
+Reactor* StartCall(const CallServices& services, grpc::CallbackServerContext& context,
+                   const char* method, std::unique_ptr<Messages> messages) {
+  return new Call(services, context, method, std::move(messages));
 }
 
 }  // namespace blockscale::server

@@ -12,8 +12,7 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
     std::vector<JoinPiece> pieces;
     for (const v1::ConvertRequest::Piece& piece : request_.pieces()) {
       const std::string name = absl::StrCat("piece ", pieces.size());
-      BS_ASSIGN_OR_RETURN(pieces_.emplace_back(),
-                          Within(name, Operand::Read(environment_.store, piece.tensor())));
+      BS_ASSIGN_OR_RETURN(pieces_.emplace_back(), Within(name, Operand::Read(io_, piece.tensor())));
       BS_RETURN_IF_ERROR(Within(name, pieces_.back().CheckSizes()));
       pieces.push_back({pieces_.back().spec(),
                         piece.has_first_row() ? std::optional(piece.first_row()) : std::nullopt});
@@ -25,11 +24,12 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
     BS_ASSIGN_OR_RETURN(
         plan_, PlanJoin(pieces, layout, shape.empty() ? std::nullopt : std::optional(shape)));
     Concerns(plan_.output);
-    BS_RETURN_IF_ERROR(
-        result_.Plan(environment_.store, plan_.output, request_, response_.mutable_output()));
+    BS_RETURN_IF_ERROR(result_.Plan(io_, plan_.output, request_, response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
     const PerPart<int64_t> bytes = plan_.output.PartBytes();
     scratch_bytes = 2 * (bytes[Part::kGlobalScale] + bytes[Part::kColumnwiseGlobalScale]);
+    work = 0;
+    for (const JoinPiece& piece : pieces) work += piece.spec.TotalBytes();
     return absl::OkStatus();
   }
 
@@ -97,9 +97,9 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::ConvertRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::ConvertRequest& request,
                                         v1::ConvertResponse& response) {
-  return std::make_unique<ConvertOperation>(environment, request, response);
+  return std::make_unique<ConvertOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

@@ -8,17 +8,16 @@ class DequantizeOperation : public OperationOn<v1::DequantizeRequest, v1::Dequan
   using OperationOn::OperationOn;
 
   absl::Status Plan() override {
-    BS_ASSIGN_OR_RETURN(input_,
-                        Within("input", Operand::Read(environment_.store, request_.input())));
+    BS_ASSIGN_OR_RETURN(input_, Within("input", Operand::Read(io_, request_.input())));
     Concerns(input_.spec());
     BS_ASSIGN_OR_RETURN(const auto asked, ReadEnum<Direction>("direction", request_.direction()));
     BS_ASSIGN_OR_RETURN(direction_, DirectionToRead(input_.spec(), asked));
     BS_RETURN_IF_ERROR(Within("input", input_.CheckSizes(direction_)));
     BS_ASSIGN_OR_RETURN(const DType dtype, ReadRequiredEnum<DType>("dtype", request_.dtype()));
-    BS_RETURN_IF_ERROR(result_.Plan(environment_.store,
-                                    TensorSpec::Plain(dtype, input_.spec().shape), request_,
+    BS_RETURN_IF_ERROR(result_.Plan(io_, TensorSpec::Plain(dtype, input_.spec().shape), request_,
                                     response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
+    work = result_.spec().TotalBytes();
     return absl::OkStatus();
   }
 
@@ -41,10 +40,9 @@ class DequantizeOperation : public OperationOn<v1::DequantizeRequest, v1::Dequan
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment,
-                                        const v1::DequantizeRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::DequantizeRequest& request,
                                         v1::DequantizeResponse& response) {
-  return std::make_unique<DequantizeOperation>(environment, request, response);
+  return std::make_unique<DequantizeOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

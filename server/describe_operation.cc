@@ -41,6 +41,8 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
     info.set_resident_budget_bytes(limits.resident_budget_bytes);
     info.set_resident_bytes(environment_.store.used_bytes());
     info.set_resident_ttl_seconds(limits.resident_ttl.count());
+    info.set_region_socket(environment_.regions.socket_name());
+    info.set_gpu_ipc(environment_.gpu_ipc);
   }
 
   bool ScalesNatively(const Recipe& recipe) const {
@@ -82,10 +84,9 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment,
-                                        const v1::DescribeRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::DescribeRequest& request,
                                         v1::DescribeResponse& response) {
-  return std::make_unique<DescribeOperation>(environment, request, response);
+  return std::make_unique<DescribeOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

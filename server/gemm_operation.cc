@@ -12,7 +12,7 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
   absl::Status Plan() override {
     BS_ASSIGN_OR_RETURN(options_, ReadGemmOptions(request_));
     if (ReadsItsDestination()) {
-      BS_ASSIGN_OR_RETURN(basis_, FindDestination(environment_.store, request_.resident()));
+      BS_ASSIGN_OR_RETURN(basis_, FindDestination(io_, request_.resident()));
     }
     BS_RETURN_IF_ERROR(ReadOperands());
     GemmSpecs specs{request_.has_plain_a() ? plain_a_.spec() : a_.spec()};
@@ -23,12 +23,20 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
     subject = absl::StrCat(ToString(specs.a), " x ", subject);
     BS_ASSIGN_OR_RETURN(const TensorSpec output, PlanGemm(specs, options_));
     BS_RETURN_IF_ERROR(CheckSizes());
-    BS_RETURN_IF_ERROR(
-        result_.Plan(environment_.store, output, request_, response_.mutable_output()));
-    BS_RETURN_IF_ERROR(
-        Within("output_row_stride", result_.SetRowStride(request_.output_row_stride())));
+    BS_RETURN_IF_ERROR(result_.Plan(io_, output, request_, response_.mutable_output(),
+                                    request_.output_row_stride()));
     reply_bytes = result_.reply_bytes();
     if (options_.a_recipe) scratch_bytes = QuantizedA().TotalBytes();
+    const Extent product = output.extent();
+    multiply_adds = static_cast<double>(product.rows * product.columns) *
+                    static_cast<double>(Along(options_.a_direction, specs.a.extent()).columns);
+    constexpr double kMultiplyAddsPerByte = 8;
+    const double bytes = multiply_adds / kMultiplyAddsPerByte;
+    // The first GEMM runs the self-test.
+    if (environment_.gemm_test_passed && bytes < 0x1p50) {
+      work = static_cast<int64_t>(bytes) + output.TotalBytes() + specs.a.TotalBytes() +
+             specs.b.front().TotalBytes();
+    }
     return absl::OkStatus();
   }
 
@@ -72,27 +80,26 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
   }
 
   absl::Status ReadOperands() {
-    Store& store = environment_.store;
     if (request_.left_case() == v1::GemmRequest::LEFT_NOT_SET)
       return Invalid("one of a and plain_a must be set");
     if (request_.has_b() == !request_.experts().empty())
       return Invalid("exactly one of b and experts must be set");
     if (request_.has_plain_a()) {
-      BS_RETURN_IF_ERROR(plain_a_.PlanWhole(store, request_.plain_a(), "plain_a"));
+      BS_RETURN_IF_ERROR(plain_a_.PlanWhole(io_, request_.plain_a(), "plain_a"));
     } else {
-      BS_ASSIGN_OR_RETURN(a_, Within("a", Operand::Read(store, request_.a())));
+      BS_ASSIGN_OR_RETURN(a_, Within("a", Operand::Read(io_, request_.a())));
     }
     b_.resize(request_.has_b() ? 1 : request_.experts_size());
     for (int i = 0; i < std::ssize(b_); ++i) {
       BS_ASSIGN_OR_RETURN(
-          b_[i], Within(NameOfB(i), Operand::Read(store, request_.has_b() ? request_.b()
-                                                                          : request_.experts(i))));
+          b_[i], Within(NameOfB(i),
+                        Operand::Read(io_, request_.has_b() ? request_.b() : request_.experts(i))));
     }
     if (request_.has_c()) {
-      BS_ASSIGN_OR_RETURN(c_, Within("c", Operand::Read(store, request_.c())));
+      BS_ASSIGN_OR_RETURN(c_, Within("c", Operand::Read(io_, request_.c())));
     }
     if (request_.has_bias()) {
-      BS_ASSIGN_OR_RETURN(bias_, Within("bias", Operand::Read(store, request_.bias())));
+      BS_ASSIGN_OR_RETURN(bias_, Within("bias", Operand::Read(io_, request_.bias())));
     }
     return absl::OkStatus();
   }
@@ -107,10 +114,12 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
 
   // A test that lacked memory is tried again by the next call.
   absl::Status TestKernelsOnce() {
+    if (environment_.gemm_test_passed) return absl::OkStatus();
     const std::scoped_lock lock(environment_.gemm_test_mutex);
     std::optional<absl::Status>& result = environment_.gemm_test_result;
     if (!result || absl::IsResourceExhausted(*result))
       result = LogDropped(SelfTestGemm(environment_.backend, environment_.kernel.name));
+    environment_.gemm_test_passed = result->ok();
     return *result;
   }
 
@@ -144,9 +153,9 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::GemmRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::GemmRequest& request,
                                         v1::GemmResponse& response) {
-  return std::make_unique<GemmOperation>(environment, request, response);
+  return std::make_unique<GemmOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

@@ -13,6 +13,10 @@ struct Limits {
   int64_t call_budget_bytes = int64_t{1} << 30;
   int64_t resident_budget_bytes = int64_t{4} << 30;
   std::chrono::duration<double> resident_ttl = std::chrono::minutes(10);
+  int64_t region_budget_bytes = int64_t{64} << 30;
+  int max_regions = 1024;
+  // A call that moves no more than this does not wait behind larger ones.
+  int64_t small_call_bytes = int64_t{128} << 10;
 };
 
 }  // namespace blockscale::server

@@ -1,4 +1,6 @@
 // blockscale-server
+#include <sys/resource.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
@@ -33,6 +35,10 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_option("--metrics-listen", flags.server.metrics_listen, "HOST:PORT for /metrics, or off");
   app.add_flag("--insecure", flags.server.insecure,
                "Allow addresses other than loopback, with no TLS or authentication");
+  app.add_option("--region-listen", flags.server.region_listen,
+                 "The Unix socket for shared memory: auto, off or a path");
+  app.add_flag("--gpu-ipc", flags.server.gpu_ipc,
+               "Take clients' GPU memory. Any of them can then stall or crash the server");
   app.add_option("--device", flags.device, "auto, cpu, cuda or hip");
   app.add_option("--kernel", flags.server.kernel, "A kernel to prefer, or to turn on");
   app.add_option("--log-level", flags.log_level, "info (logs every call), warning or error");
@@ -48,6 +54,11 @@ void AddFlags(CLI::App& app, Flags& flags) {
   bytes_within(app.add_option("--resident-budget-bytes", flags.resident_budget_bytes,
                               "Memory for resident tensors; default a quarter of the device's"),
                0, int64_t{1} << 50);
+  bytes_within(app.add_option("--region-budget-bytes", limits.region_budget_bytes,
+                              "Shared memory of clients that may be mapped"),
+               0, int64_t{1} << 46);
+  app.add_option("--max-regions", limits.max_regions, "Shared regions of all clients")
+      ->check(CLI::Range(0, 1 << 16));
   app.add_option("--resident-ttl-seconds", flags.resident_ttl_seconds,
                  "How long an unused resident tensor lasts")
       ->check(CLI::Range(0.001, 1e9));
@@ -63,6 +74,11 @@ absl::Status Serve(Flags flags) {
   sigaddset(&stop_signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  // Each connection and region takes a descriptor.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
 
   BS_ASSIGN_OR_RETURN(const LogLevel level,
                       Within("--log-level", ParseName<LogLevel>(flags.log_level)));

@@ -34,34 +34,22 @@ class Metrics::Families : public prometheus::Collectable {
   }
 
   void Count(const CallRecord& record) {
-    static const prometheus::Histogram::BucketBoundaries kSeconds{
-        1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
-        0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10,   30};
-    static const prometheus::Histogram::BucketBoundaries kBytes{
-        0x1p10, 0x1p12, 0x1p14, 0x1p16, 0x1p18, 0x1p20, 0x1p22, 0x1p24, 0x1p26};
-    const std::string method = record.method;
-    requests_
-        .Add({{"method", method},
-              {"format", record.format},
-              {"code", absl::StatusCodeToString(record.status.code())}})
-        .Increment();
-    duration_.Add({{"method", method}, {"format", record.format}}, kSeconds)
-        .Observe(record.seconds);
+    const Series& series = SeriesOf(record);
+    series.requests->Increment();
+    series.duration->Observe(record.seconds);
     for (const Stage stage : kStages) {
-      const std::optional<double> seconds = record.stage_seconds[stage];
-      if (seconds)
-        stages_.Add({{"method", method}, {"stage", NameOf(stage)}}, kSeconds).Observe(*seconds);
+      if (const std::optional<double> seconds = record.stage_seconds[stage])
+        series.stages[stage]->Observe(*seconds);
     }
-    bytes_.Add({{"method", method}, {"direction", "request"}}, kBytes)
-        .Observe(static_cast<double>(record.request_bytes));
-    bytes_.Add({{"method", method}, {"direction", "reply"}}, kBytes)
-        .Observe(static_cast<double>(record.reply_bytes));
+    series.request_bytes->Observe(static_cast<double>(record.request_bytes));
+    series.reply_bytes->Observe(static_cast<double>(record.reply_bytes));
   }
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     const Load load = read_load_();
     running_.Add({}).Set(static_cast<double>(load.running_calls));
     queued_.Add({}).Set(static_cast<double>(load.queued_calls));
+    regions_.Add({}).Set(static_cast<double>(load.regions));
     for (const auto& [pool, bytes] : load.memory_by_pool)
       memory_.Add({{"pool", pool}}).Set(static_cast<double>(bytes));
     return registry_.Collect();
@@ -71,7 +59,39 @@ class Metrics::Families : public prometheus::Collectable {
   template <typename Kind>
   using Family = prometheus::Family<Kind>&;
 
+  struct Series {
+    prometheus::Counter* requests;
+    prometheus::Histogram* duration;
+    prometheus::Histogram* request_bytes;
+    prometheus::Histogram* reply_bytes;
+    EnumArray<Stage, prometheus::Histogram*, std::size(kStages)> stages;
+  };
+
+  // Finding a series by its labels takes longer than a small kernel does.
+  const Series& SeriesOf(const CallRecord& record) {
+    static const prometheus::Histogram::BucketBoundaries kSeconds{
+        1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
+        0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10,   30};
+    static const prometheus::Histogram::BucketBoundaries kBytes{
+        0x1p10, 0x1p12, 0x1p14, 0x1p16, 0x1p18, 0x1p20, 0x1p22, 0x1p24, 0x1p26};
+    const std::tuple key(std::string_view(record.method), record.format, record.status.code());
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = series_.find(key); found != series_.end()) return found->second;
+    const std::string method = record.method;
+    Series series{&requests_.Add({{"method", method},
+                                  {"format", record.format},
+                                  {"code", absl::StatusCodeToString(record.status.code())}}),
+                  &duration_.Add({{"method", method}, {"format", record.format}}, kSeconds),
+                  &bytes_.Add({{"method", method}, {"direction", "request"}}, kBytes),
+                  &bytes_.Add({{"method", method}, {"direction", "reply"}}, kBytes)};
+    for (const Stage stage : kStages)
+      series.stages[stage] = &stages_.Add({{"method", method}, {"stage", NameOf(stage)}}, kSeconds);
+    return series_[key] = series;
+  }
+
   const std::function<Load()> read_load_;
+  std::mutex mutex_;
+  std::map<std::tuple<std::string_view, std::string, absl::StatusCode>, Series> series_;
   prometheus::Registry registry_;
   Family<prometheus::Counter> requests_ =
       Register(registry_, prometheus::BuildCounter(), "requests_total", "Finished RPCs.");
@@ -87,6 +107,8 @@ class Metrics::Families : public prometheus::Collectable {
       registry_, prometheus::BuildGauge(), "in_flight_requests", "Calls that a worker is running.");
   Family<prometheus::Gauge> queued_ = Register(registry_, prometheus::BuildGauge(),
                                                "queued_requests", "Calls that wait for a worker.");
+  Family<prometheus::Gauge> regions_ =
+      Register(registry_, prometheus::BuildGauge(), "regions", "Shared regions of clients.");
   Family<prometheus::Gauge> memory_ =
       Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
 };

@@ -15,6 +15,7 @@ struct Load {
   int64_t running_calls = 0;
   int64_t queued_calls = 0;
   std::map<std::string, int64_t> memory_by_pool;
+  int64_t regions = 0;
 };
 
 class Metrics {

@@ -1,4 +1,4 @@
-// An operation's inputs and outputs, whether inline or resident.
+// An operation's inputs and outputs, whether inline, shared or resident.
 #pragma once
 
 #include "server/operation.h"
@@ -7,15 +7,16 @@ namespace blockscale::server {
 
 class Operand {
  public:
-  // `Message` is v1::Tensor or v1::QuantizedTensor. Leaves the sizes of inline parts to CheckSizes.
+  // `Message` is v1::Tensor or v1::QuantizedTensor. Leaves the sizes of the parts to CheckSizes.
   template <typename Message>
-  static absl::StatusOr<Operand> Read(Store& store, const Message& message);
+  static absl::StatusOr<Operand> Read(CallIo& io, const Message& message);
 
   absl::Status CheckSizes(std::optional<Direction> only = {}) const;
 
   const TensorSpec& spec() const { return tensor_.spec; }
-  // Its parts are empty if it is resident.
+  // Of its parts, only inline global scales are there.
   const TensorRef& tensor() const { return tensor_; }
+  const PerPart<Place>& places() const { return places_; }
   PackCache* packs() const { return is_resident() ? resident_->packs.get() : nullptr; }
   bool is_resident() const { return resident_ != nullptr; }
 
@@ -25,84 +26,55 @@ class Operand {
   QuantizedView quantized() const { return QuantizedAt(tensor_, staged_); }
 
  private:
+  CallIo* io_ = nullptr;
   TensorRef tensor_;
+  PerPart<Place> places_;
   std::shared_ptr<const Resident> resident_;
   PerPart<uint8_t*> staged_;
 };
 
 // The tensor that `resident.into` names, or null if it names none.
-absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(Store& store,
+absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(CallIo& io,
                                                                 const v1::Resident& resident);
 
+// `Message` is v1::Tensor or v1::QuantizedTensor.
 template <typename Message>
 class Result {
  public:
-  // With `resident.into`, spec() then has that tensor's logical shape.
+  // With `resident.into`, spec() then has that tensor's logical shape. `row_stride` is for an
+  // unquantized result; 0 leaves its rows packed.
   template <typename Request>
-  absl::Status Plan(Store& store, const TensorSpec& spec, const Request& request,
-                    Message* message) {
-    store_ = &store;
+  absl::Status Plan(CallIo& io, const TensorSpec& spec, const Request& request, Message* message,
+                    int64_t row_stride = 0) {
+    io_ = &io;
     message_ = message;
-    tensor_.spec = spec;
-    if (!request.has_resident()) return absl::OkStatus();
-    into_ = request.resident().into();
-    BS_ASSIGN_OR_RETURN(const auto existing, FindDestination(store, request.resident()));
-    if (existing == nullptr) return absl::OkStatus();
-    tensor_.spec = existing->spec;
-    return Within("resident.into", CheckSameMatrix(spec, existing->spec));
+    tensor_ = {spec, {}, row_stride};
+    return request.has_resident() ? PlanResident(request.resident(), request.output_slices())
+                                  : PlanParts(request.output_slices());
   }
 
   const TensorSpec& spec() const { return tensor_.spec; }
-  int64_t reply_bytes() const { return into_ ? 0 : spec().TotalBytes() + GapBytes(); }
+  int64_t reply_bytes() const { return reply_bytes_; }
 
-  // For an unquantized result, after Plan. 0 leaves its rows packed.
-  absl::Status SetRowStride(int64_t stride) {
-    if (stride == 0) return absl::OkStatus();
-    if (into_) return Invalid("a resident tensor has packed rows");
-    tensor_.row_stride = stride;
-    return CheckRowStride(tensor_);
-  }
-
-  absl::Status Stage(Runner& runner) {
-    if (into_) {
-      BS_ASSIGN_OR_RETURN(fresh_, store_->Allocate(spec()));
-      for (const Part part : kParts) staged_[part] = fresh_->parts[part].get();
-      return absl::OkStatus();
-    }
-    PerPart<int64_t> bytes = spec().PartBytes();
-    bytes[Part::kData] += GapBytes();
-    for (const Part part : kParts) {
-      if (bytes[part] == 0) continue;
-      BS_ASSIGN_OR_RETURN(staged_[part], runner.Out(AllocatePart(part, bytes[part], message_)));
-    }
-    // On a GPU the gaps would hold whatever had the memory before.
-    return GapBytes() == 0 ? absl::OkStatus()
-                           : runner.stream().Zero(staged_[Part::kData], bytes[Part::kData]);
-  }
-
+  absl::Status Stage(Runner& runner);
   // After Stage.
   MatrixView matrix() const { return MatrixAt(tensor_, staged_[Part::kData]); }
   QuantizedView quantized() const { return QuantizedAt(tensor_, staged_); }
 
   // `basis` is as for Store::Replace.
-  absl::Status Commit(const Resident* basis = nullptr) {
-    WriteSpec(spec(), message_);
-    if constexpr (std::is_same_v<Message, v1::Tensor>) message_->set_row_stride(tensor_.row_stride);
-    if (!into_) return absl::OkStatus();
-    if (into_->empty()) {
-      message_->set_handle(store_->Add(std::move(fresh_)));
-      return absl::OkStatus();
-    }
-    message_->set_handle(*into_);
-    return Within("resident.into", store_->Replace(*into_, std::move(fresh_), basis));
-  }
+  absl::Status Commit(const Resident* basis = nullptr);
 
  private:
-  int64_t GapBytes() const { return spec().extent().rows * (tensor_.Pitch() - spec().RowBytes()); }
+  absl::Status PlanResident(const v1::Resident& resident, const Slices& slices);
+  absl::Status PlanParts(const Slices& slices);
+  absl::StatusOr<uint8_t*> StagePart(Runner& runner, Part part);
 
-  Store* store_ = nullptr;
+  CallIo* io_ = nullptr;
   Message* message_ = nullptr;
   TensorRef tensor_;
+  PerPart<int64_t> bytes_;
+  PerPart<Place> shared_;
+  int64_t reply_bytes_ = 0;
   std::optional<std::string> into_;  // Set if it stays resident; empty for a new handle.
   std::shared_ptr<Resident> fresh_;
   PerPart<uint8_t*> staged_;

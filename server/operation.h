@@ -1,23 +1,9 @@
 // What one RPC does, in the steps that every call passes through (call.h).
 #pragma once
 
-#include <mutex>
-
-#include "kernels/runner.h"
-#include "proto/translate.h"
-#include "server/store.h"
+#include "server/call_io.h"
 
 namespace blockscale::server {
-
-// What all operations share.
-struct Environment {
-  Backend& backend;
-  Store& store;
-  const Limits limits;
-  const KernelChoice kernel;
-  std::mutex gemm_test_mutex;
-  std::optional<absl::Status> gemm_test_result;
-};
 
 class Operation {
  public:
@@ -35,6 +21,9 @@ class Operation {
   bool needs_worker = true;  // If not, Plan has done everything.
   int64_t reply_bytes = 0;
   int64_t scratch_bytes = 0;
+  // The bytes that its kernels read and write, or as many as would take as long.
+  int64_t work = INT64_MAX;
+  double multiply_adds = 0;
   std::string format;   // For metrics; empty if none applies.
   std::string subject;  // For the log, such as "bf16 [4,32]".
 
@@ -45,31 +34,20 @@ class Operation {
   }
 };
 
-// The request and the reply outlive the operation.
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::QuantizeRequest&,
-                                        v1::QuantizeResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::DequantizeRequest&,
-                                        v1::DequantizeResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::GemmRequest&, v1::GemmResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::ConvertRequest&,
-                                        v1::ConvertResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::AmaxRequest&, v1::AmaxResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::DescribeRequest&,
-                                        v1::DescribeResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::UploadRequest&,
-                                        v1::UploadResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::DownloadRequest&,
-                                        v1::DownloadResponse&);
-std::unique_ptr<Operation> NewOperation(Environment&, const v1::ReleaseRequest&,
-                                        v1::ReleaseResponse&);
+// The arguments outlive the operation.
+#define BS_OPERATION(Name) \
+  std::unique_ptr<Operation> NewOperation(CallIo&, const v1::Name##Request&, v1::Name##Response&);
+BS_FOR_EACH_METHOD(BS_OPERATION)
+#undef BS_OPERATION
 
 template <typename Request, typename Response>
 class OperationOn : public Operation {
  public:
-  OperationOn(Environment& environment, const Request& request, Response& response)
-      : environment_(environment), request_(request), response_(response) {}
+  OperationOn(CallIo& io, const Request& request, Response& response)
+      : io_(io), environment_(io.environment()), request_(request), response_(response) {}
 
  protected:
+  CallIo& io_;
   Environment& environment_;
   const Request& request_;
   Response& response_;

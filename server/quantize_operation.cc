@@ -14,13 +14,13 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
   absl::Status Plan() override {
     BS_ASSIGN_OR_RETURN(recipe_, ChooseRecipe());
     format = NameOf(recipe_.format);
-    BS_RETURN_IF_ERROR(source_.Plan(environment_.store, request_, recipe_));
+    BS_RETURN_IF_ERROR(source_.Plan(io_, request_, recipe_));
     Concerns(source_.spec());
-    BS_RETURN_IF_ERROR(result_.Plan(environment_.store,
-                                    TensorSpec::Quantized(recipe_, source_.spec().shape), request_,
-                                    response_.mutable_output()));
+    BS_RETURN_IF_ERROR(result_.Plan(io_, TensorSpec::Quantized(recipe_, source_.spec().shape),
+                                    request_, response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
     scratch_bytes = source_.scratch_bytes();
+    work = source_.spec().TotalBytes();
     return absl::OkStatus();
   }
 
@@ -60,8 +60,7 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
  private:
   absl::StatusOr<Recipe> ChooseRecipe() const {
     if (!request_.has_recipe()) {
-      BS_ASSIGN_OR_RETURN(const auto existing,
-                          FindDestination(environment_.store, request_.resident()));
+      BS_ASSIGN_OR_RETURN(const auto existing, FindDestination(io_, request_.resident()));
       if (existing != nullptr && existing->spec.recipe) return existing->spec.recipe.value();
     }
     return ReadRecipe(request_.recipe());
@@ -115,10 +114,9 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment,
-                                        const v1::QuantizeRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::QuantizeRequest& request,
                                         v1::QuantizeResponse& response) {
-  return std::make_unique<QuantizeOperation>(environment, request, response);
+  return std::make_unique<QuantizeOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

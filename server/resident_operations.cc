@@ -1,5 +1,5 @@
 // Upload, Download and Release.
-#include "server/operation.h"
+#include "server/operands.h"
 
 namespace blockscale::server {
 namespace {
@@ -28,12 +28,24 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     Concerns(upload_->spec);
     for (const v1::UploadRequest::Range& range : request_.ranges()) {
       BS_ASSIGN_OR_RETURN(const Part part, ReadRequiredEnum<Part>("ranges.part", range.part()));
-      ranges_.push_back({part, range.offset(), BytesOf(range.data())});
+      Place place = io_.Inline(range.data());
+      if (range.has_slice()) {
+        if (place.size != 0) return Invalid("a range has both a slice and data");
+        BS_ASSIGN_OR_RETURN(place,
+                            Within("ranges.slice", io_.Shared(range.slice(), CallIo::Use::kRead)));
+      }
+      ranges_.push_back({part, range.offset(), place});
     }
+    int64_t bytes = 0;
     for (const Range& range : ranges_) {
-      BS_RETURN_IF_ERROR(
-          CheckRange(upload_->spec, range.part, range.offset, std::ssize(range.bytes)));
+      BS_RETURN_IF_ERROR(CheckRange(upload_->spec, range.part, range.offset, range.size()));
+      bytes += range.size();
     }
+    // A later call may have to wait for another's copy.
+    if (!request_.has_handle()) work = bytes;
+    // Slices cost nothing to name, so one call could ask for any amount of copying.
+    if (bytes > upload_->spec.TotalBytes() + environment_.limits.max_message_bytes)
+      return Invalid("ranges has ", bytes, " bytes, far more than the tensor");
     return absl::OkStatus();
   }
 
@@ -45,11 +57,15 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     const std::scoped_lock lock(upload_->mutex);
     if (upload_->tensor == nullptr) return AlreadySealed();
     absl::Status status;
-    for (const auto& [part, offset, bytes] : ranges_) {
-      WrittenRanges& written = upload_->written[part];
-      status = runner.stream().CopyIn(upload_->tensor->parts[part].get() + offset, bytes.data(),
-                                      std::ssize(bytes));
-      if (status.ok()) status = written.Add(offset, offset + std::ssize(bytes), kMostRanges);
+    for (const Range& range : ranges_) {
+      uint8_t* const target = upload_->tensor->parts[range.part].get() + range.offset;
+      status = range.floats.empty()
+                   ? io_.CopyIn(runner.stream(), range.place, target)
+                   : runner.stream().CopyIn(target, range.floats.data(), range.size());
+      if (status.ok()) {
+        status = upload_->written[range.part].Add(range.offset, range.offset + range.size(),
+                                                  kMostRanges);
+      }
       if (!status.ok()) break;
     }
     // Whoever takes the lock next may seal, and must find the bytes in place.
@@ -85,7 +101,10 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
   struct Range {
     Part part;
     int64_t offset;
-    ByteSpan bytes;
+    Place place;
+    ByteSpan floats;  // In place of `place`.
+
+    int64_t size() const { return place.size + std::ssize(floats); }
   };
 
   template <typename Message>
@@ -94,8 +113,10 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     if (tensor.row_stride != 0 || !message.handle().empty()) {
       return Invalid("an upload begins with no handle and no row stride");
     }
+    BS_ASSIGN_OR_RETURN(const Operand first, Operand::Read(io_, message));
     upload_ = std::make_shared<Upload>(tensor.spec);
-    for (const Part part : kParts) ranges_.push_back({part, 0, tensor.parts[part]});
+    for (const Part part : kParts)
+      ranges_.push_back({part, 0, first.places()[part], first.tensor().parts[part]});
     return absl::OkStatus();
   }
 
@@ -117,24 +138,34 @@ class DownloadOperation : public OperationOn<v1::DownloadRequest, v1::DownloadRe
     } else {
       WriteSpec(spec, response_.mutable_tensor());
     }
-    needs_worker = request_.part() != 0 || request_.offset() != 0 || request_.has_length();
+    needs_worker = request_.part() != 0 || request_.offset() != 0 || request_.has_length() ||
+                   request_.has_output_slice();
     if (!needs_worker) return absl::OkStatus();
     BS_ASSIGN_OR_RETURN(part_, ReadRequiredEnum<Part>("part", request_.part()));
     BS_RETURN_IF_ERROR(CheckRange(spec, part_, request_.offset(), request_.length()));
-    reply_bytes =
-        request_.has_length() ? request_.length() : spec.PartBytes()[part_] - request_.offset();
-    return absl::OkStatus();
+    work = request_.has_length() ? request_.length() : spec.PartBytes()[part_] - request_.offset();
+    if (!request_.has_output_slice()) {
+      reply_bytes = work;
+      return absl::OkStatus();
+    }
+    BS_ASSIGN_OR_RETURN(
+        output_, Within("output_slice", io_.Shared(request_.output_slice(), CallIo::Use::kWrite)));
+    if (output_.size == work) return absl::OkStatus();
+    return Invalid("output_slice has ", output_.size, " bytes, and the range ", work);
   }
 
-  absl::Status Run(Runner& runner) override {
-    runner.CopyOnFinish(AllocateBytes(reply_bytes, response_.mutable_data()),
-                        tensor_->parts[part_].get() + request_.offset());
+  absl::Status Run(Runner& /*runner*/) override {
+    if (!request_.has_output_slice()) {
+      BS_ASSIGN_OR_RETURN(output_, io_.Reply(reply_bytes, response_.mutable_data()));
+    }
+    io_.CopyOnFinish(output_, tensor_->parts[part_].get() + request_.offset());
     return absl::OkStatus();
   }
 
  private:
   std::shared_ptr<const Resident> tensor_;
   Part part_ = Part::kData;
+  Place output_;
 };
 
 class ReleaseOperation : public OperationOn<v1::ReleaseRequest, v1::ReleaseResponse> {
@@ -149,20 +180,19 @@ class ReleaseOperation : public OperationOn<v1::ReleaseRequest, v1::ReleaseRespo
 
 }  // namespace
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::UploadRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::UploadRequest& request,
                                         v1::UploadResponse& response) {
-  return std::make_unique<UploadOperation>(environment, request, response);
+  return std::make_unique<UploadOperation>(io, request, response);
 }
 
-std::unique_ptr<Operation> NewOperation(Environment& environment,
-                                        const v1::DownloadRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::DownloadRequest& request,
                                         v1::DownloadResponse& response) {
-  return std::make_unique<DownloadOperation>(environment, request, response);
+  return std::make_unique<DownloadOperation>(io, request, response);
 }
 
-std::unique_ptr<Operation> NewOperation(Environment& environment, const v1::ReleaseRequest& request,
+std::unique_ptr<Operation> NewOperation(CallIo& io, const v1::ReleaseRequest& request,
                                         v1::ReleaseResponse& response) {
-  return std::make_unique<ReleaseOperation>(environment, request, response);
+  return std::make_unique<ReleaseOperation>(io, request, response);
 }
 
 }  // namespace blockscale::server

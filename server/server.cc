@@ -5,51 +5,19 @@
 
 #include "blockscale/v1/blockscale.grpc.pb.h"
 #include "server/address.h"
-#include "server/call.h"
 #include "server/log.h"
+#include "server/service.h"
 
 namespace blockscale::server {
 namespace {
 
-class Service : public v1::Blockscale::CallbackService {
- public:
-  Service(Environment& environment, Admission& admission, Metrics& metrics)
-      : environment_(environment), admission_(admission), metrics_(metrics) {}
-
-#define BS_METHOD(Name)                                                                          \
-  grpc::ServerUnaryReactor* Name(grpc::CallbackServerContext* context,                           \
-                                 const v1::Name##Request* request, v1::Name##Response* response) \
-      override {                                                                                 \
-    return StartCall(environment_, admission_, metrics_, *context, #Name,                        \
-                     {*request, *response, *response->mutable_figures()},                        \
-                     NewOperation(environment_, *request, *response));                           \
-  }
-  BS_METHOD(Quantize)
-  BS_METHOD(Dequantize)
-  BS_METHOD(Gemm)
-  BS_METHOD(Convert)
-  BS_METHOD(Amax)
-  BS_METHOD(Describe)
-  BS_METHOD(Upload)
-  BS_METHOD(Download)
-  BS_METHOD(Release)
-#undef BS_METHOD
-
- private:
-  Environment& environment_;
-  Admission& admission_;
-  Metrics& metrics_;
-};
-
 class GrpcServer : public Server {
  public:
-  GrpcServer(Backend& backend, std::vector<std::unique_ptr<Stream>> streams, const Limits& limits,
-             const std::string& kernel)
-      : store_(backend, limits),
-        environment_{backend, store_, limits, {kernel}},
-        admission_(std::move(streams), limits),
+  GrpcServer(Backend& backend, std::unique_ptr<Admission> admission, const ServerOptions& options)
+      : environment_{backend, options.limits, {options.kernel}, options.gpu_ipc},
+        admission_(std::move(admission)),
         metrics_(backend.info(), [this] { return ReadLoad(); }),
-        service_(environment_, admission_, metrics_) {}
+        service_(NewService({environment_, *admission_, metrics_})) {}
 
   ~GrpcServer() override { GrpcServer::Drain({}); }
 
@@ -58,6 +26,11 @@ class GrpcServer : public Server {
     BS_ASSIGN_OR_RETURN(address.port, metrics_.Expose(address.ToString()));
     metrics_address_ = address.ToString();
     return absl::OkStatus();
+  }
+
+  absl::Status ServeRegions(const std::string& name) {
+    if (name == "off") return absl::OkStatus();
+    return environment_.regions.Listen(name == "auto" ? "@blockscale-" + RandomHex(16) : name);
   }
 
   absl::Status Listen(Address address) {
@@ -71,8 +44,10 @@ class GrpcServer : public Server {
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
     // By default a second server would share the port unnoticed.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    // Our clients ping while they wait, to notice a host that has vanished.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
     builder.SetMaxReceiveMessageSize(static_cast<int>(environment_.limits.max_message_bytes));
-    builder.RegisterService(&service_);
+    builder.RegisterService(service_.get());
     if (!address.IsLiveUnixSocket()) server_ = builder.BuildAndStart();
     if (server_ == nullptr) {
       return absl::UnavailableError(
@@ -86,7 +61,7 @@ class GrpcServer : public Server {
 
   const std::string& address() const override { return address_; }
   const std::string& metrics_address() const override { return metrics_address_; }
-  void Tidy() override { store_.DropExpired(); }
+  void Tidy() override { environment_.store.DropExpired(); }
 
   void Drain(std::chrono::duration<double> grace) override {
     if (server_ == nullptr) return;
@@ -94,22 +69,24 @@ class GrpcServer : public Server {
     server_->Shutdown(std::chrono::system_clock::now() +
                       std::chrono::duration_cast<std::chrono::milliseconds>(grace));
     server_.reset();
+    environment_.regions.Close();
   }
 
  private:
   Load ReadLoad() const {
-    const Admission::Counts counts = admission_.counts();
+    const Admission::Counts counts = admission_->counts();
     Load load{counts.running, counts.queued, environment_.backend.MemoryByPool()};
     load.memory_by_pool["calls"] = counts.bytes;
-    load.memory_by_pool["resident"] = store_.used_bytes();
+    load.memory_by_pool["resident"] = environment_.store.used_bytes();
+    load.memory_by_pool["regions"] = environment_.regions.host_bytes();
+    load.regions = environment_.regions.count();
     return load;
   }
 
-  Store store_;
   Environment environment_;
-  Admission admission_;
+  const std::unique_ptr<Admission> admission_;
   Metrics metrics_;
-  Service service_;
+  const std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
   std::string metrics_address_ = "off";
@@ -127,12 +104,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend,
                    " is not one of this device's: ", absl::StrJoin(names, ", "));
   }
   BS_RETURN_IF_ERROR(LogDropped(SelfTest(backend)));
-  std::vector<std::unique_ptr<Stream>> streams(options.limits.workers);
-  for (std::unique_ptr<Stream>& stream : streams) {
-    BS_ASSIGN_OR_RETURN(stream, backend.NewStream());
-  }
-  auto server =
-      std::make_unique<GrpcServer>(backend, std::move(streams), options.limits, options.kernel);
+  BS_ASSIGN_OR_RETURN(auto admission, Admission::Start(backend, options.limits));
+  auto server = std::make_unique<GrpcServer>(backend, std::move(admission), options);
+  BS_RETURN_IF_ERROR(Within("--region-listen", server->ServeRegions(options.region_listen)));
   if (options.metrics_listen != "off") {
     BS_ASSIGN_OR_RETURN(
         const Address metrics,

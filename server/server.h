@@ -12,6 +12,10 @@ struct ServerOptions {
   bool insecure = false;
   Limits limits;
   std::string kernel;  // Preferred wherever it applies, even if it is off by default.
+  // Where clients on this host offer shared memory: a path, "off", or "auto" for a fresh abstract
+  // name.
+  std::string region_listen = "auto";
+  bool gpu_ipc = false;
 };
 
 class Server {

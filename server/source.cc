@@ -2,9 +2,9 @@
 
 namespace blockscale::server {
 
-absl::Status Source::PlanWhole(Store& store, const v1::Tensor& message, const char* field) {
+absl::Status Source::PlanWhole(CallIo& io, const v1::Tensor& message, const char* field) {
   field_ = field;
-  BS_ASSIGN_OR_RETURN(input_, Within(field, Operand::Read(store, message)));
+  BS_ASSIGN_OR_RETURN(input_, Within(field, Operand::Read(io, message)));
   spec_ = input_.spec();
   whole_shape_ = spec_.shape;
   band_ = {0, 0, spec_.extent()};
@@ -31,18 +31,13 @@ absl::Status Source::PlanShard(const v1::Shard& message, const Recipe& recipe) {
 }
 
 absl::Status Source::Stage(Runner& runner) {
-  if (!shard_ || input_.is_resident()) {
-    BS_RETURN_IF_ERROR(input_.Stage(runner));
-    matrix_ = input_.matrix();
-  }
+  BS_RETURN_IF_ERROR(input_.Stage(runner));
+  matrix_ = input_.matrix();
   if (!shard_) return absl::OkStatus();
   TensorRef elements = input_.tensor();
-  std::vector<uint8_t> fetched;
-  if (input_.is_resident()) {
-    fetched.resize(elements.spec.TotalBytes());
-    BS_RETURN_IF_ERROR(runner.stream().CopyOut(fetched.data(), matrix_.data, std::ssize(fetched)));
-    elements.parts[Part::kData] = fetched;
-  }
+  std::vector<uint8_t> fetched(elements.spec.TotalBytes());
+  BS_RETURN_IF_ERROR(runner.stream().CopyOut(fetched.data(), matrix_.data, std::ssize(fetched)));
+  elements.parts[Part::kData] = fetched;
   window_.resize(spec_.TotalBytes());
   EmbedShard(*shard_, elements, band_, window_.data());
   BS_ASSIGN_OR_RETURN(uint8_t* const staged, runner.In(window_));

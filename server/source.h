@@ -8,15 +8,15 @@ namespace blockscale::server {
 class Source {
  public:
   template <typename Request>
-  absl::Status Plan(Store& store, const Request& request, const Recipe& recipe) {
-    BS_RETURN_IF_ERROR(PlanWhole(store, request.input(), "input"));
+  absl::Status Plan(CallIo& io, const Request& request, const Recipe& recipe) {
+    BS_RETURN_IF_ERROR(PlanWhole(io, request.input(), "input"));
     if (request.has_band()) return Within("band", PlanBand(request.band(), recipe));
     if (request.has_shard()) return Within("shard", PlanShard(request.shard(), recipe));
     return absl::OkStatus();
   }
 
   // `field` names the tensor in errors.
-  absl::Status PlanWhole(Store& store, const v1::Tensor& message, const char* field);
+  absl::Status PlanWhole(CallIo& io, const v1::Tensor& message, const char* field);
 
   // What the kernels see: for a shard, its window.
   const TensorSpec& spec() const { return spec_; }

@@ -1,38 +1,12 @@
 #include "server/store.h"
 
-#include <unistd.h>
-
-#include <climits>
-#include <system_error>
-
-#include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
-
 namespace blockscale::server {
 namespace {
 
 // What an entry costs besides its tensor, so that the budget bounds their number too.
 constexpr int64_t kEntryBytes = 4096;
 
-std::string RandomHex(size_t bytes) {
-  std::string random(bytes, '\0');
-  if (getentropy(random.data(), bytes) != 0)
-    throw std::system_error(errno, std::generic_category(), "getentropy");
-  return absl::BytesToHexString(random);
-}
-
-std::string HostName() {
-  char name[HOST_NAME_MAX + 1] = {};
-  gethostname(name, HOST_NAME_MAX);
-  return name;
-}
-
 }  // namespace
-
-Store::Store(Backend& backend, const Limits& limits)
-    : backend_(backend),
-      limits_(limits),
-      prefix_(absl::StrCat(HostName(), "/", RandomHex(4), "/")) {}
 
 std::shared_ptr<void> Store::Charge(int64_t bytes) {
   int64_t used = used_bytes_;
@@ -85,7 +59,7 @@ absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec
 }
 
 std::string Store::Insert(Entry entry) {
-  std::string handle = prefix_ + RandomHex(16);
+  std::string handle = names_.New();
   entry.last_use = Clock::now();
   const std::scoped_lock lock(mutex_);
   entries_.emplace(handle, std::move(entry));
@@ -101,12 +75,7 @@ std::string Store::Add(std::shared_ptr<Upload> upload) {
 
 // A handle is a secret, so no error repeats it.
 absl::StatusOr<Store::Entry*> Store::Use(const std::string& handle) {
-  if (std::ranges::count(handle, '/') != 2) return Invalid("handle is not one that a server gave");
-  if (!absl::StartsWith(handle, prefix_)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "handle is from another server, or from before a restart; those of this one begin ",
-        prefix_));
-  }
+  BS_RETURN_IF_ERROR(names_.Check("handle", handle));
   const auto found = entries_.find(handle);
   const Clock::time_point now = Clock::now();
   if (found == entries_.end() || now - found->second.last_use > limits_.resident_ttl) {

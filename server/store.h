@@ -8,6 +8,7 @@
 #include "kernels/format/tensor.h"
 #include "kernels/pack_cache.h"
 #include "server/limits.h"
+#include "server/names.h"
 #include "server/written_ranges.h"
 
 namespace blockscale::server {
@@ -38,7 +39,8 @@ inline absl::Status AlreadySealed() {
 // Thread-safe. Every use of a handle renews it.
 class Store {
  public:
-  Store(Backend& backend, const Limits& limits);
+  Store(Backend& backend, const Names& names, const Limits& limits)
+      : backend_(backend), names_(names), limits_(limits) {}
 
   // Uninitialised memory, charged to the budget until the last pointer to it is dropped. Packs give
   // way to it.
@@ -79,8 +81,8 @@ class Store {
   void DropPacks();
 
   Backend& backend_;
+  const Names& names_;
   const Limits limits_;
-  const std::string prefix_;  // "POD/BOOT/"
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<uint64_t> generations_ = 0;
   std::mutex mutex_;

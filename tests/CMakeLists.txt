@@ -32,9 +32,10 @@ add_suite(cpu_kernels_large device_test --gtest_filter=Large.* cpu)
 add_subdirectory(emulator)
 
 add_executable(service_test
-  client/bands_test.cc client/shards_test.cc
+  client/bands_test.cc client/many_test.cc client/servers_test.cc client/shards_test.cc
+  proto/wire_test.cc
   server/api_test.cc server/flow_test.cc server/gemm_api_test.cc
-  server/resident_test.cc server/test_server.cc)
+  server/regions_test.cc server/resident_test.cc server/test_server.cc)
 target_link_libraries(service_test PRIVATE
   test_cases blockscale_client blockscale_cpu blockscale_server CURL::libcurl GTest::gtest_main)
 add_suite(service service_test)

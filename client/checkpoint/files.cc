@@ -38,10 +38,6 @@ absl::Status SystemError(const std::string& doing, const std::string& path) {
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", doing, " ", Quoted(path)));
 }
 
-Descriptor::~Descriptor() {
-  if (valid()) close(descriptor_);
-}
-
 absl::StatusOr<Mapping> MapFile(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};

@@ -5,29 +5,12 @@
 #include <span>
 #include <string>
 
-#include "kernels/format/status.h"
+#include "proto/descriptor.h"
 
 namespace blockscale {
 
 // The error in errno, as "cannot DOING 'PATH': reason".
 absl::Status SystemError(const std::string& doing, const std::string& path);
-
-class Descriptor {
- public:
-  explicit Descriptor(int descriptor = -1) : descriptor_(descriptor) {}
-  Descriptor(Descriptor&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return descriptor_; }
-  bool valid() const { return descriptor_ >= 0; }
-
- private:
-  int descriptor_;
-};
 
 struct Mapping {
   std::span<uint8_t> bytes;

@@ -74,7 +74,8 @@ class CommandLine {
  private:
   // Before the verb or after it.
   void AddServerOptions(CLI::App& app) {
-    AddText(app, "--server", "ADDR", "HOST:PORT or unix:PATH (default: start a private server)");
+    AddText(app, "--server", "ADDR",
+            "HOST:PORT, unix:PATH or a list with commas (default: start a private server)");
     AddText(app, "--device", "auto|cpu|cuda|hip", "Of the private server (default auto)");
     app.add_option("--timeout", flags_.timeout_seconds,
                    "Seconds to wait for each RPC (default 300)")

@@ -15,9 +15,12 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Flags& flags) {
   if (!server) {
     BS_ASSIGN_OR_RETURN(session->child_, ChildServer::Start(device.value_or("auto")));
   }
-  const ClientOptions options{
-      .timeout = std::chrono::duration<double>(flags.timeout_seconds),
-      .on_progress = std::bind_front(&Progress::Update, &session->progress_)};
+  ClientOptions options{.timeout = std::chrono::duration<double>(flags.timeout_seconds),
+                        .on_progress = std::bind_front(&Progress::Update, &session->progress_)};
+  if (!server) {
+    options.shared_memory = true;
+    options.connections = 0;  // Its socket is about to be unlinked.
+  }
   BS_ASSIGN_OR_RETURN(session->client_,
                       Client::Connect(server ? *server : session->child_->address(), options));
   if (session->child_ != nullptr) session->child_->Unlink();

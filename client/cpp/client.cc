@@ -1,24 +1,21 @@
 // Connecting, describing, and the calls whose bands need nothing but their own bytes.
-#include "client/cpp/connection.h"
+#include "client/cpp/transfer.h"
 
 namespace blockscale {
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
-  Client client(std::make_shared<Connection>(address, options));
-  const absl::Status status = client.DescribeServer().status();
-  if (absl::IsUnimplemented(status)) {
-    return absl::UnavailableError(
-        absl::StrCat("the server at ", Quoted(address), " is not a blockscale server"));
-  }
-  BS_RETURN_IF_ERROR(status);
-  return client;
+  BS_ASSIGN_OR_RETURN(auto connection, Connection::Open(address, options));
+  return Client(std::move(connection));
 }
+
+Client Client::Sibling() const { return Client(connection_->Sibling()); }
 
 Usage Client::usage() const { return connection_->usage(); }
 
 absl::StatusOr<v1::ServerInfo> Client::DescribeServer() const {
-  BS_ASSIGN_OR_RETURN(const auto response,
-                      connection_->Call(&Stub::Describe, v1::DescribeRequest()));
+  Transfer transfer(*connection_);
+  transfer.GoHome();
+  BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(v1::DescribeRequest()));
   return response.server();
 }
 
@@ -28,7 +25,7 @@ absl::StatusOr<v1::Plan> Client::DescribePlan(const Recipe& recipe, const Shape&
   WriteRecipe(recipe, request.mutable_recipe());
   WriteShape(shape, request.mutable_shape());
   request.set_dtype(WriteEnum<v1::DType>(dtype));
-  BS_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::Describe, request));
+  BS_ASSIGN_OR_RETURN(const auto response, Transfer(*connection_).Call(request));
   return response.plan();
 }
 
@@ -40,17 +37,21 @@ absl::Status Client::Dequantize(const TensorRef& input, DType dtype, std::span<u
   BS_RETURN_IF_ERROR(Within("input", CheckTensor(source)));
   BS_RETURN_IF_ERROR(CheckBuffers(target, {output}));
   if (output.empty()) return absl::OkStatus();
-  const BandGrid bands = connection_->BandsOf(
-      target.extent(), BandAlignment(source.spec.recipe.value()), [&](Extent band) {
-        return Larger(source.spec.WithExtent(band).TotalBytes(),
-                      target.WithExtent(band).TotalBytes());
-      });
+  const BandGrid bands =
+      BandsOf(target.extent(), BandAlignment(source.spec.recipe.value()),
+              connection_->BandBytesFor(BuffersOf(source, {output})), [&](Extent band) {
+                return Larger(source.spec.WithExtent(band).TotalBytes(),
+                              target.WithExtent(band).TotalBytes());
+              });
   return connection_->RunAll(bands.size(), [&](int64_t i) -> absl::Status {
+    Transfer transfer(*connection_);
     v1::DequantizeRequest request;
-    WriteBand(source, bands[i], request.mutable_input());
     request.set_dtype(WriteEnum<v1::DType>(dtype));
-    BS_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::Dequantize, request));
-    return StoreBand(PartsOf(response.output()), target, bands[i], {output});
+    BS_RETURN_IF_ERROR(transfer.Send(source, bands[i], request.mutable_input()));
+    BS_ASSIGN_OR_RETURN(const auto landings, transfer.Expect(target, bands[i], {output},
+                                                             request.mutable_output_slices()));
+    BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
+    return transfer.Store(landings, response.output());
   });
 }
 
@@ -62,18 +63,21 @@ absl::Status Client::Relayout(const TensorRef& input, ScaleLayout layout,
   BS_RETURN_IF_ERROR(CheckBuffers(target, output));
   const Extent from = BandAlignment(input.spec.recipe.value());
   const Extent to = BandAlignment(target.recipe.value());
-  const BandGrid bands = connection_->BandsOf(
-      target.extent(), {Larger(from.rows, to.rows), Larger(from.columns, to.columns)},
-      [&](Extent band) {
-        return Larger(input.spec.WithExtent(band).TotalBytes(),
-                      target.WithExtent(band).TotalBytes());
-      });
+  const BandGrid bands =
+      BandsOf(target.extent(), {Larger(from.rows, to.rows), Larger(from.columns, to.columns)},
+              connection_->BandBytesFor(BuffersOf(input, output)), [&](Extent band) {
+                return Larger(input.spec.WithExtent(band).TotalBytes(),
+                              target.WithExtent(band).TotalBytes());
+              });
   return connection_->RunAll(bands.size(), [&](int64_t i) -> absl::Status {
+    Transfer transfer(*connection_);
     v1::ConvertRequest request;
-    WriteBand(input, bands[i], request.add_pieces()->mutable_tensor());
     request.set_scale_layout(WriteEnum<v1::ScaleLayout>(layout));
-    BS_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::Convert, request));
-    return StoreBand(PartsOf(response.output()), target, bands[i], output);
+    BS_RETURN_IF_ERROR(transfer.Send(input, bands[i], request.add_pieces()->mutable_tensor()));
+    BS_ASSIGN_OR_RETURN(const auto landings,
+                        transfer.Expect(target, bands[i], output, request.mutable_output_slices()));
+    BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
+    return transfer.Store(landings, response.output());
   });
 }
 

@@ -26,7 +26,7 @@ struct ClientOptions {
   std::chrono::duration<double> timeout = std::chrono::minutes(5);
   // Told the share of the current call that is done, from 0 to 1. Never called concurrently.
   std::function<void(double)> on_progress;
-  // To each server, for bands. Small calls have one more.
+  // To each server, for bands. Small calls have one more, which with 0 takes the bands too.
   int connections = 4;
   // Copies bands through shared memory in place of the socket. The server must be on this host.
   bool shared_memory = false;

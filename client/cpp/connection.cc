@@ -1,8 +1,7 @@
 #include "client/cpp/connection.h"
 
-#include <climits>
-#include <future>
 #include <random>
+#include <semaphore>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -10,44 +9,155 @@
 namespace blockscale {
 namespace {
 
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  // Tensors go to the address given, whatever proxy the environment names for the web.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // A private server's socket is unlinked once connected, so the connection must be kept.
-  arguments.SetInt(GRPC_ARG_CLIENT_IDLE_TIMEOUT_MS, INT_MAX);
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+using std::chrono::milliseconds;
+using std::chrono::system_clock;
+
+// How long a call keeps trying while no server answers, as during a restart.
+constexpr std::chrono::seconds kOutage(3);
+
+system_clock::time_point DeadlineAfter(std::chrono::duration<double> timeout) {
+  return system_clock::now() + std::chrono::duration_cast<std::chrono::microseconds>(timeout);
+}
+
+std::string TrailerOf(const grpc::ClientContext& context, const char* name) {
+  const auto& trailers = context.GetServerTrailingMetadata();
+  const auto found = trailers.find(name);
+  return found == trailers.end() ? "" : std::string(found->second.data(), found->second.size());
+}
+
+// gRPC's own codes for a server that stopped or died. We never cancel.
+bool MeansLost(grpc::StatusCode code) {
+  return code == grpc::UNAVAILABLE || code == grpc::CANCELLED || code == grpc::INTERNAL ||
+         code == grpc::UNKNOWN;
 }
 
 }  // namespace
 
-Connection::Connection(const std::string& address, ClientOptions options)
-    : address_(address),
-      options_(std::move(options)),
-      stub_(v1::Blockscale::NewStub(NewChannel(address))) {}
+struct Connection::Shared {
+  Shared(std::string given, ClientOptions chosen)
+      : address(std::move(given)), options(std::move(chosen)) {}
 
-absl::Status Connection::Retrying(
-    const std::function<grpc::Status(grpc::ClientContext&)>& attempt) {
-  using std::chrono::milliseconds;
-  using std::chrono::system_clock;
-  const auto deadline =
-      system_clock::now() + std::chrono::duration_cast<std::chrono::microseconds>(options_.timeout);
-  for (int longest_wait = 4;; longest_wait = Smaller(2 * longest_wait, 500)) {
+  const std::string address;
+  const ClientOptions options;
+  std::unique_ptr<Servers> servers;
+  SharedRegions regions;
+  std::mutex progress_mutex;
+  std::counting_semaphore<> async_places{256};
+};
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& address,
+                                                             const ClientOptions& options) {
+  if (options.band_bytes < 1 || options.bands_in_flight < 1 || options.connections < 0)
+    return Invalid("band_bytes and bands_in_flight must be at least 1, and connections at least 0");
+  auto connection = std::make_shared<Connection>(std::make_shared<Shared>(address, options));
+  auto servers = Servers::Open(address, options);
+  if (absl::IsInvalidArgument(servers.status())) return servers.status();
+  const absl::Status status =
+      servers.ok() ? (*servers)->CheckHealth(DeadlineAfter(options.timeout)) : servers.status();
+  if (!status.ok()) return connection->NoAnswer(status);
+  connection->shared_->servers = *std::move(servers);
+  return connection;
+}
+
+const ClientOptions& Connection::options() const { return shared_->options; }
+SharedRegions& Connection::regions() const { return shared_->regions; }
+
+absl::Status Connection::NoAnswer(const absl::Status& status) const {
+  return Within(absl::StrCat("no answer from a server at ", Quoted(shared_->address)), status);
+}
+
+absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& request,
+                              const Route& route, const Reader& read) {
+  Servers& servers = *shared_->servers;
+  const std::string path = MethodPath(method);
+  const system_clock::time_point deadline = DeadlineAfter(options().timeout);
+  std::optional<system_clock::time_point> lost_since;
+  for (int longest_wait = 2;; ++retries_) {
+    const std::shared_ptr<Link> link = servers.Choose(route);
     grpc::ClientContext context;
     context.set_deadline(deadline);
-    const grpc::Status status = attempt(context);
-    ++rpcs_;
-    absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
-    if (absl::IsUnavailable(result) || absl::IsDeadlineExceeded(result)) {
-      return Within(absl::StrCat("no answer from a server at ", Quoted(address_)), result);
+    grpc::ByteBuffer reply;
+    const grpc::Status status = link->Call(path.c_str(), context, request, reply);
+    if (status.ok()) {
+      ++rpcs_;
+      const absl::StatusOr<const v1::Figures*> figures = read(reply);
+      servers.Finished(*link, false, figures.ok() ? (*figures)->instance() : "");
+      if (figures.ok()) Record(**figures);
+      return figures.status();
     }
-    if (result.ok() || !context.GetServerTrailingMetadata().contains(kRetryTrailer)) return result;
+    const std::string instance = TrailerOf(context, kInstanceTrailer);
+    const bool lost = instance.empty() && MeansLost(status.error_code());
+    servers.Finished(*link, lost, instance);
+    absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
+    if (absl::IsDeadlineExceeded(result)) result = NoAnswer(result);
+    if (lost) {
+      result = NoAnswer(absl::UnavailableError(result.message()));
+      // It may have run, and it may have read its own output.
+      if (!route.instance.empty()) return result;
+      if (!lost_since) lost_since = system_clock::now();
+      if (system_clock::now() > *lost_since + kOutage && servers.working() == 0) {
+        return result;
+      }
+    } else {
+      ++rpcs_;
+      const bool misrouted =
+          !route.instance.empty() && !instance.empty() && instance != route.instance;
+      if (misrouted && servers.MayReach(route.instance)) continue;
+      if (!options().retry_when_busy || TrailerOf(context, kRetryTrailer).empty()) return result;
+    }
+    longest_wait = Smaller(2 * longest_wait, lost ? 200 : 500);
     const milliseconds wait(1 + std::random_device()() % longest_wait);
     if (system_clock::now() + 2 * wait >= deadline) return result;
     std::this_thread::sleep_for(wait);
   }
+}
+
+absl::Status Connection::SurvivingRestarts(const std::function<absl::Status()>& work) {
+  constexpr int kAttempts = 4;
+  for (int attempt = 1;; ++attempt, ++retries_) {
+    absl::Status status = work();
+    const bool lost = absl::IsUnavailable(status) || absl::IsFailedPrecondition(status) ||
+                      absl::IsNotFound(status);
+    if (!lost || attempt == kAttempts ||
+        !shared_->servers->CheckHealth(DeadlineAfter(options().timeout)).ok()) {
+      return status;
+    }
+  }
+}
+
+std::future<absl::Status> Connection::RunAsync(std::function<absl::Status()> work) const {
+  shared_->async_places.acquire();
+  absl::Cleanup leave = [shared = shared_] { shared->async_places.release(); };
+  return std::async(std::launch::async,
+                    [work = std::move(work), leave = std::move(leave)]() mutable {
+                      const auto at_return = std::move(leave);
+                      return work();
+                    });
+}
+
+int64_t Connection::BandBytesFor(const std::vector<ByteSpan>& buffers) const {
+  // A GPU copies one band in while it copies another out.
+  constexpr int64_t kCopiedBandBytes = int64_t{16} << 20;
+  int64_t limit = INT64_MAX;
+  bool any_shared = false;
+  int64_t unshared = 0;
+  for (const ByteSpan buffer : buffers) {
+    const auto region = regions().Find(buffer);
+    if (region == nullptr) {
+      unshared += std::ssize(buffer);
+      continue;
+    }
+    any_shared = true;
+    const bool aligned = reinterpret_cast<uintptr_t>(buffer.data()) % kSliceAlignment == 0;
+    if (!region->in_gpu && !(region->kernels_reach && aligned)) limit = kCopiedBandBytes;
+  }
+  // A global scale or a bias may still come in the message.
+  return any_shared && unshared <= band_bytes() ? Larger(limit, band_bytes()) : band_bytes();
+}
+
+bool Connection::InGpu(ByteSpan bytes) const {
+  const auto region = regions().Find(bytes);
+  return region != nullptr && region->in_gpu;
 }
 
 void Connection::Record(const v1::Figures& figures) {
@@ -63,6 +173,7 @@ Usage Connection::usage() const {
   const std::scoped_lock lock(mutex_);
   Usage usage = usage_;
   usage.rpcs = rpcs_;
+  usage.retries = retries_;
   return usage;
 }
 
@@ -88,13 +199,15 @@ absl::Status Connection::RunAll(int64_t count,
       const absl::Status status = task(index);
       lock.lock();
       if (!status.ok()) failures[index] = status;
-      const std::scoped_lock progress_lock(mutex_);
-      if (options_.on_progress)
-        options_.on_progress(static_cast<double>(++finished) / static_cast<double>(count));
+      if (!options().on_progress) continue;
+      const std::scoped_lock progress_lock(shared_->progress_mutex);
+      options().on_progress(static_cast<double>(++finished) / static_cast<double>(count));
     }
   };
   std::vector<std::future<void>> helpers;
-  for (int64_t i = 1; i < Smaller<int64_t>(count, options_.bands_in_flight); ++i) {
+  constexpr int kMostServers = 16;
+  const int servers = count > 1 ? std::clamp(shared_->servers->working(), 1, kMostServers) : 1;
+  for (int64_t i = 1; i < Smaller(count, int64_t{servers} * options().bands_in_flight); ++i) {
     helpers.push_back(std::async(std::launch::async, work));
   }
   work();
@@ -102,28 +215,13 @@ absl::Status Connection::RunAll(int64_t count,
   return failures.empty() ? absl::OkStatus() : failures.begin()->second;
 }
 
-BandGrid Connection::BandsOf(Extent whole, Extent alignment,
-                             const std::function<int64_t(Extent)>& bytes_of) const {
-  return {whole, LargestBand(whole, alignment, options_.band_bytes, bytes_of)};
-}
-
-absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, const Band& band,
-                       const TensorBuffers& output) {
-  const PerPart<Placement> placements = PlaceBand(whole, band);
+std::vector<ByteSpan> BuffersOf(const TensorRef& input, const TensorBuffers& output) {
+  std::vector<ByteSpan> buffers;
   for (const Part part : kParts) {
-    if (std::ssize(parts[part]) != placements[part].bytes()) {
-      return absl::DataLossError(absl::StrCat("the server sent ", parts[part].size(), " bytes of ",
-                                              NameOf(part), ", not ", placements[part].bytes()));
-    }
-    // Bands that share a global scale all bring it; the first of them stores it.
-    const Extent origin = Along(DirectionOf(part), {band.row, band.column});
-    const bool per_line = whole.recipe && whole.recipe->global_scale == GlobalScale::kRow;
-    if (KindOf(part) == Part::kGlobalScale &&
-        (origin.columns != 0 || (origin.rows != 0 && !per_line)))
-      continue;
-    Scatter(placements[part], parts[part].data(), output[part].data());
+    if (!input.parts[part].empty()) buffers.push_back(input.parts[part]);
+    if (!output[part].empty()) buffers.emplace_back(output[part]);
   }
-  return absl::OkStatus();
+  return buffers;
 }
 
 TensorRef OnlyDirection(const TensorRef& tensor, Direction direction) {

@@ -1,72 +1,62 @@
-// The channel behind a Client: single calls, and many at once.
+// What is behind a Client: single RPCs with their retries, and many at once.
 #pragma once
 
-#include <grpcpp/grpcpp.h>
-
-#include <mutex>
-
-#include "blockscale/v1/blockscale.grpc.pb.h"
-#include "client/cpp/client.h"
+#include "client/cpp/servers.h"
+#include "client/cpp/shared_regions.h"
 #include "proto/translate.h"
 
 namespace blockscale {
 
-using Stub = v1::Blockscale::Stub;
-
 class Connection {
  public:
-  Connection(const std::string& address, ClientOptions options);
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& address,
+                                                          const ClientOptions& options);
+  // What a client has in common with its siblings.
+  struct Shared;
+  explicit Connection(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
+  std::shared_ptr<Connection> Sibling() const { return std::make_shared<Connection>(shared_); }
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
-                                const Request& request) {
-    Response response;
-    BS_RETURN_IF_ERROR(Retrying([&](grpc::ClientContext& context) {
-      return ((*stub_).*method)(&context, request, &response);
-    }));
-    Record(response.figures());
-    return response;
-  }
+  // Decodes a reply, and returns the figures in it.
+  using Reader = std::function<absl::StatusOr<const v1::Figures*>(grpc::ByteBuffer&)>;
+  // Tries again, until the timeout, while a server says that it is busy; and if the route allows,
+  // elsewhere when one is lost.
+  absl::Status Call(const char* method, const grpc::ByteBuffer& request, const Route& route,
+                    const Reader& read);
 
   // Runs task(0) to task(count - 1), several at a time. After a failure it starts no more, and
   // returns the error of the first in order.
   absl::Status RunAll(int64_t count, const std::function<absl::Status(int64_t)>& task) const;
+  // Runs `work` again if it fails because a server has lost the tensors that it had uploaded.
+  absl::Status SurvivingRestarts(const std::function<absl::Status()>& work);
+  std::future<absl::Status> RunAsync(std::function<absl::Status()> work) const;
 
-  // The bands of a matrix, each as large as fits a message when it costs `bytes_of`.
-  BandGrid BandsOf(Extent whole, Extent alignment,
-                   const std::function<int64_t(Extent)>& bytes_of) const;
+  // The most bytes in a band of these buffers. It is larger if they all lie in shared memory.
+  int64_t BandBytesFor(const std::vector<ByteSpan>& buffers) const;
+  bool InGpu(ByteSpan bytes) const;
 
-  int64_t band_bytes() const { return options_.band_bytes; }
+  const ClientOptions& options() const;
+  int64_t band_bytes() const { return options().band_bytes; }
+  SharedRegions& regions() const;
   Usage usage() const;
 
  private:
-  // Tries again, until the timeout, while the server says that it is busy and ran nothing.
-  absl::Status Retrying(const std::function<grpc::Status(grpc::ClientContext&)>& attempt);
+  absl::Status NoAnswer(const absl::Status& status) const;
   void Record(const v1::Figures& figures);
 
-  const std::string address_;
-  const ClientOptions options_;
-  const std::unique_ptr<Stub> stub_;
+  const std::shared_ptr<Shared> shared_;
   mutable std::mutex mutex_;
   Usage usage_;
   std::atomic<int64_t> rpcs_ = 0;
+  std::atomic<int64_t> retries_ = 0;
 };
 
-// Fills `message` with one band of a tensor, as a tensor of its own.
-template <typename Message>
-void WriteBand(const TensorRef& whole, const Band& band, Message* message) {
-  WriteSpec(whole.spec.WithExtent(band.extent), message);
-  const PerPart<Placement> placements = PlaceBand(whole.spec, band, whole.Pitch());
-  for (const Part part : kParts) {
-    Gather(placements[part], whole.parts[part].data(),
-           AllocatePart(part, placements[part].bytes(), message).data());
-  }
-}
+std::vector<ByteSpan> BuffersOf(const TensorRef& input, const TensorBuffers& output = {});
 
-// Copies a band's parts from a reply to their places in the whole. Bands may do so concurrently.
-absl::Status StoreBand(const PerPart<ByteSpan>& parts, const TensorSpec& whole, const Band& band,
-                       const TensorBuffers& output);
+// The bands of a matrix, each as large as `limit` allows when it costs `bytes_of`.
+inline BandGrid BandsOf(Extent whole, Extent alignment, int64_t limit,
+                        const std::function<int64_t(Extent)>& bytes_of) {
+  return {whole, LargestBand(whole, alignment, limit, bytes_of)};
+}
 
 // The tensor without its other direction, which then need not travel or constrain the bands.
 TensorRef OnlyDirection(const TensorRef& tensor, Direction direction);

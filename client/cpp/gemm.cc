@@ -26,10 +26,22 @@ std::vector<int64_t> GroupRowsWithin(std::vector<int64_t> counts, const Band& ba
   return counts;
 }
 
-template <typename Message>
-void WriteWhole(const TensorRef& tensor, Message* message) {
-  WriteBand(tensor, {0, 0, tensor.spec.extent()}, message);
-  WriteShape(tensor.spec.shape, message->mutable_shape());
+// B, as tensors to send with the one call or as handles.
+struct Weights {
+  std::vector<TensorRef> tensors;
+  std::vector<std::string> handles;
+};
+
+absl::Status AddWeights(const Weights& b, Transfer& transfer, v1::GemmRequest& request) {
+  const auto next = [&] {
+    return b.tensors.size() + b.handles.size() == 1 ? request.mutable_b() : request.add_experts();
+  };
+  for (const std::string& handle : b.handles) {
+    transfer.GoTo(handle);
+    next()->set_handle(handle);
+  }
+  for (const TensorRef& tensor : b.tensors) BS_RETURN_IF_ERROR(transfer.SendWhole(tensor, next()));
+  return absl::OkStatus();
 }
 
 class BandedGemm {
@@ -43,38 +55,61 @@ class BandedGemm {
         output_{std::move(target), {}, settings.output_row_stride},
         bytes_(output) {}
 
-  // Whether all of A, C, the bias and the output fit one call beside `b_bytes`.
-  bool FitsOneCall(int64_t b_bytes) const {
-    const int64_t bias_bytes = settings_.bias ? settings_.bias->spec.TotalBytes() : 0;
-    return Larger(InputBytes(rows()) + bias_bytes + b_bytes, output_.spec.TotalBytes()) <=
-           connection_.band_bytes();
+  // Whether all of A, C, the bias and the output fit one call beside `b`.
+  bool FitsOneCall(const std::vector<TensorRef>& b) const {
+    int64_t others = settings_.bias ? settings_.bias->spec.TotalBytes() : 0;
+    for (const TensorRef& tensor : b) others += tensor.spec.TotalBytes();
+    return Larger(InputBytes(rows()) + others, output_.spec.TotalBytes()) <= BandBytes(b);
   }
 
-  // `shared` has B.
-  absl::Status Run(v1::GemmRequest shared) {
+  bool ReadsItsOutput() const {
+    return std::ranges::any_of(Inputs({}), std::bind_front(Overlap, ByteSpan(bytes_)));
+  }
+
+  absl::Status Run(const Weights& b) {
     if (output_.spec.TotalBytes() == 0) return absl::OkStatus();
     Residents residents(client_);
-    const bool one_call = FitsOneCall(0);
-    if (settings_.bias && one_call) WriteWhole(*settings_.bias, shared.mutable_bias());
+    const bool one_call = FitsOneCall({});
     if (settings_.bias && !one_call) {
-      BS_ASSIGN_OR_RETURN(*shared.mutable_bias()->mutable_handle(),
-                          residents.Upload(*settings_.bias));
+      BS_ASSIGN_OR_RETURN(bias_handle_, residents.Upload(*settings_.bias));
     }
     // A recipe's global scale and random draws are those of the whole A.
     if (!one_call && settings_.options.a_recipe) BS_RETURN_IF_ERROR(QuantizeA());
     const int64_t columns = output_.spec.extent().columns;
     const int64_t least =
         a_.spec.recipe ? Along(direction(), BandAlignment(*a_.spec.recipe)).rows : 1;
-    const BandGrid bands = connection_.BandsOf(
-        {rows(), columns}, {Larger(least, kLeastRows), columns}, [&](Extent band) {
+    limit_ = BandBytes({});
+    const BandGrid bands =
+        BandsOf({rows(), columns}, {Larger(least, kLeastRows), columns}, limit_, [&](Extent band) {
           return Larger(InputBytes(band.rows), output_.spec.WithExtent(band).TotalBytes());
         });
-    return connection_.RunAll(bands.size(), [&](int64_t i) { return RunBand(shared, bands[i]); });
+    return connection_.RunAll(bands.size(), [&](int64_t i) { return RunBand(b, bands[i]); });
   }
 
  private:
   Direction direction() const { return settings_.options.a_direction; }
   int64_t rows() const { return output_.spec.extent().rows; }
+
+  std::vector<ByteSpan> Inputs(std::vector<TensorRef> tensors) const {
+    tensors.push_back(a_);
+    if (settings_.c) tensors.push_back(*settings_.c);
+    if (settings_.bias) tensors.push_back(*settings_.bias);
+    std::vector<ByteSpan> buffers;
+    for (const TensorRef& tensor : tensors)
+      std::ranges::copy(BuffersOf(tensor), std::back_inserter(buffers));
+    return buffers;
+  }
+
+  int64_t BandBytes(const std::vector<TensorRef>& b) const {
+    // Bands of a GEMM are tall, so they may be larger than others; all servers take 4 MiB.
+    const int64_t band = connection_.band_bytes();
+    const int64_t in_messages = Larger(band, Smaller(4 * band, int64_t{7} << 19));
+    // The server can write only a packed output that it does not read.
+    if (ReadsItsOutput() || output_.Pitch() != output_.spec.RowBytes()) return in_messages;
+    std::vector<ByteSpan> buffers = Inputs(b);
+    buffers.emplace_back(bytes_);
+    return Larger(in_messages, connection_.BandBytesFor(buffers));
+  }
 
   // The part of A's tensor that holds `count` rows of the operand.
   Band BandOfA(int64_t first, int64_t count) const {
@@ -97,45 +132,60 @@ class BandedGemm {
     return absl::OkStatus();
   }
 
-  // Inline if `residents` is null, and otherwise by way of an upload.
+  // With the call if `residents` is null, and otherwise by way of an upload.
   template <typename Message>
-  static absl::Status Send(const TensorRef& whole, const Band& band, Residents* residents,
-                           Message* message) {
-    WriteBand(whole, band, message);
-    if (residents == nullptr) return absl::OkStatus();
-    BS_ASSIGN_OR_RETURN(const TensorRef part, ReadTensor(*message));
-    BS_ASSIGN_OR_RETURN(const std::string handle, residents->Upload(part));
-    message->Clear();
-    message->set_handle(handle);
+  absl::Status Send(Transfer& transfer, const TensorRef& whole, const Band& band,
+                    Residents* residents, Message* message) const {
+    if (residents == nullptr || connection_.InGpu(BuffersOf(whole).front()))
+      return transfer.Send(whole, band, message);
+    OwnedTensor packed = OwnedTensor::Zeros(whole.spec.WithExtent(band.extent));
+    const PerPart<Placement> placements = PlaceBand(whole.spec, band, whole.Pitch());
+    for (const Part part : kParts)
+      Gather(placements[part], whole.parts[part].data(), packed.parts[part].data());
+    BS_ASSIGN_OR_RETURN(*message->mutable_handle(), residents->Upload(packed.Ref()));
     return absl::OkStatus();
   }
 
   // Even the smallest band of a very wide A or output is larger than a message.
-  absl::Status RunBand(v1::GemmRequest request, const Band& band) const {
+  absl::Status RunBand(const Weights& b, const Band& band) const {
+    Residents residents(client_);
+    Transfer transfer(connection_);
+    v1::GemmRequest request;
     GemmOptions options = settings_.options;
     options.group_rows = GroupRowsWithin(options.group_rows, band);
     WriteGemmOptions(options, &request);
-    Residents residents(client_);
-    Residents* const uploads =
-        InputBytes(band.extent.rows) > connection_.band_bytes() ? &residents : nullptr;
-    const Band of_a = BandOfA(band.row, band.extent.rows);
-    BS_RETURN_IF_ERROR(a_.spec.recipe ? Send(a_, of_a, uploads, request.mutable_a())
-                                      : Send(a_, of_a, uploads, request.mutable_plain_a()));
-    if (settings_.c) BS_RETURN_IF_ERROR(Send(*settings_.c, band, uploads, request.mutable_c()));
-    const Placement placement = PlaceBand(output_.spec, band, output_.Pitch())[Part::kData];
-    if (placement.bytes() > connection_.band_bytes()) request.mutable_resident();
-
-    BS_ASSIGN_OR_RETURN(const auto response, connection_.Call(&Stub::Gemm, request));
-    OwnedTensor downloaded;
-    if (request.has_resident()) {
-      BS_ASSIGN_OR_RETURN(downloaded,
-                          client_.Download(residents.Adopt(response.output().handle())));
+    BS_RETURN_IF_ERROR(AddWeights(b, transfer, request));
+    if (!bias_handle_.empty()) {
+      request.mutable_bias()->set_handle(bias_handle_);
+    } else if (settings_.bias) {
+      BS_RETURN_IF_ERROR(transfer.SendWhole(*settings_.bias, request.mutable_bias()));
     }
-    const ByteSpan product =
-        request.has_resident() ? downloaded.parts[Part::kData] : BytesOf(response.output().data());
-    if (std::ssize(product) != placement.bytes())
+    const auto uploads = [&](const TensorRef& tensor) {
+      return InputBytes(band.extent.rows) > limit_ && tensor.spec.TotalBytes() != 0 ? &residents
+                                                                                    : nullptr;
+    };
+    const Band of_a = BandOfA(band.row, band.extent.rows);
+    BS_RETURN_IF_ERROR(a_.spec.recipe
+                           ? Send(transfer, a_, of_a, uploads(a_), request.mutable_a())
+                           : Send(transfer, a_, of_a, uploads(a_), request.mutable_plain_a()));
+    if (const std::optional<TensorRef>& c = settings_.c)
+      BS_RETURN_IF_ERROR(Send(transfer, *c, band, uploads(*c), request.mutable_c()));
+
+    const Placement placement = PlaceBand(output_.spec, band, output_.Pitch())[Part::kData];
+    if (placement.bytes() <= limit_ || connection_.InGpu(bytes_)) {
+      BS_ASSIGN_OR_RETURN(const auto landings,
+                          transfer.Expect(output_.spec, band, {bytes_},
+                                          request.mutable_output_slices(), output_.Pitch()));
+      BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
+      return transfer.Store(landings, response.output());
+    }
+    request.mutable_resident();
+    BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
+    BS_ASSIGN_OR_RETURN(const OwnedTensor product,
+                        client_.Download(residents.Adopt(response.output().handle())));
+    if (std::ssize(product.parts[Part::kData]) != placement.bytes())
       return absl::DataLossError("the server sent a product of the wrong size");
-    Scatter(placement, product.data(), bytes_.data());
+    Scatter(placement, product.parts[Part::kData].data(), bytes_.data());
     return absl::OkStatus();
   }
 
@@ -146,11 +196,9 @@ class BandedGemm {
   GemmSettings settings_;
   const TensorRef output_;  // Its geometry; the bytes are bytes_.
   const std::span<uint8_t> bytes_;
+  int64_t limit_ = 0;
+  std::string bias_handle_;
 };
-
-v1::QuantizedTensor* AddWeights(size_t count, v1::GemmRequest& request) {
-  return count == 1 ? request.mutable_b() : request.add_experts();
-}
 
 }  // namespace
 
@@ -168,23 +216,22 @@ absl::Status Client::Gemm(const TensorRef& a, const std::vector<TensorRef>& b,
   BS_ASSIGN_OR_RETURN(const TensorSpec target,
                       PlanGemm(settings.SpecsWith(a.spec, specs), settings.options));
   BS_RETURN_IF_ERROR(CheckInputs(a, settings, target, output));
-  BandedGemm gemm(*this, *connection_, a, settings, target, output);
-  const Direction direction = settings.options.b_direction;
-  const bool one_call =
-      gemm.FitsOneCall(std::ssize(b) * OnlyDirection(b.front(), direction).spec.TotalBytes());
-  Residents residents(*this);
-  v1::GemmRequest shared;
+  std::vector<TensorRef> tensors;
   for (const TensorRef& tensor : b) {
-    const TensorRef weights = OnlyDirection(tensor, direction);
-    BS_RETURN_IF_ERROR(Within("b", CheckTensor(weights)));
-    if (one_call) {
-      WriteWhole(weights, AddWeights(b.size(), shared));
-    } else {
-      BS_ASSIGN_OR_RETURN(*AddWeights(b.size(), shared)->mutable_handle(),
-                          Within("b", residents.Upload(weights)));
-    }
+    tensors.push_back(OnlyDirection(tensor, settings.options.b_direction));
+    BS_RETURN_IF_ERROR(Within("b", CheckTensor(tensors.back())));
   }
-  return gemm.Run(std::move(shared));
+  BandedGemm gemm(*this, *connection_, a, settings, target, output);
+  if (gemm.FitsOneCall(tensors)) return gemm.Run({.tensors = tensors});
+  const auto upload_and_run = [&]() -> absl::Status {
+    Residents residents(*this);
+    Weights weights;
+    for (const TensorRef& tensor : tensors) {
+      BS_ASSIGN_OR_RETURN(weights.handles.emplace_back(), Within("b", residents.Upload(tensor)));
+    }
+    return gemm.Run(weights);
+  };
+  return gemm.ReadsItsOutput() ? upload_and_run() : connection_->SurvivingRestarts(upload_and_run);
 }
 
 absl::Status Client::GemmResident(const TensorRef& a, const std::vector<std::string>& b,
@@ -197,9 +244,7 @@ absl::Status Client::GemmResident(const TensorRef& a, const std::vector<std::str
       const TensorSpec target,
       PlanGemm(settings.SpecsWith(a.spec, std::vector(b.size(), first.spec)), settings.options));
   BS_RETURN_IF_ERROR(CheckInputs(a, settings, target, output));
-  v1::GemmRequest shared;
-  for (const std::string& handle : b) AddWeights(b.size(), shared)->set_handle(handle);
-  return BandedGemm(*this, *connection_, a, settings, target, output).Run(std::move(shared));
+  return BandedGemm(*this, *connection_, a, settings, target, output).Run({.handles = b});
 }
 
 }  // namespace blockscale

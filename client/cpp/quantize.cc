@@ -1,5 +1,5 @@
 // Quantize and Amax in bands, of whole tensors and of shards.
-#include "client/cpp/connection.h"
+#include "client/cpp/transfer.h"
 
 namespace blockscale {
 namespace {
@@ -12,8 +12,10 @@ class Rows {
     return Rows(input, input.spec, {0, 0, input.spec.extent()}, nullptr);
   }
 
-  static absl::StatusOr<Rows> Of(const TensorRef& elements, const Shard& shard,
-                                 const Recipe& recipe) {
+  static absl::StatusOr<Rows> Of(const Connection& connection, const TensorRef& elements,
+                                 const Shard& shard, const Recipe& recipe) {
+    if (connection.InGpu(elements.parts[Part::kData]))
+      return Invalid("a shard's elements must be in host memory");
     BS_RETURN_IF_ERROR(CheckInput(elements));
     BS_ASSIGN_OR_RETURN(const Band window, Within("shard", WindowOf(shard, elements, recipe)));
     return Rows(elements, TensorSpec::Plain(ShardDType(shard, elements), shard.whole_shape), window,
@@ -23,9 +25,13 @@ class Rows {
   const Band& window() const { return window_; }
   const TensorSpec& whole() const { return whole_; }
 
-  // Bands of the window.
-  BandGrid Bands(const Connection& connection, const Recipe& recipe, bool blocks) const {
-    return connection.BandsOf(window_.extent, BandAlignment(recipe), [&](Extent band) {
+  // Bands of the window. Block maxima always travel in the message.
+  BandGrid Bands(const Connection& connection, const Recipe& recipe, bool blocks,
+                 const TensorBuffers& output = {}) const {
+    const int64_t limit = blocks || shard_ != nullptr
+                              ? connection.band_bytes()
+                              : connection.BandBytesFor(BuffersOf(input_, output));
+    return BandsOf(window_.extent, BandAlignment(recipe), limit, [&](Extent band) {
       int64_t maxima_bytes = 0;
       for (const MaximaSlot& slot : SlotsOf(recipe, blocks))
         maxima_bytes += 4 * slot.Count(recipe, band);
@@ -36,21 +42,26 @@ class Rows {
 
   // `band` is of the window.
   template <typename Request>
-  Request RequestFor(const Band& band, const Recipe& recipe) const {
-    const Band in_whole{window_.row + band.row, band.column, band.extent};
+  absl::StatusOr<Request> RequestFor(Transfer& transfer, const Band& band,
+                                     const Recipe& recipe) const {
     Request request;
     WriteRecipe(recipe, request.mutable_recipe());
+    if (shard_ == nullptr && band == window_) {
+      BS_RETURN_IF_ERROR(transfer.SendWhole(input_, request.mutable_input()));
+      return request;
+    }
+    const Band in_whole{window_.row + band.row, band.column, band.extent};
     WriteShape(whole_.shape, request.mutable_band()->mutable_whole_shape());
     request.mutable_band()->set_row(in_whole.row);
     request.mutable_band()->set_column(in_whole.column);
     if (shard_ == nullptr) {
-      WriteBand(input_, in_whole, request.mutable_input());
+      BS_RETURN_IF_ERROR(transfer.Send(input_, in_whole, request.mutable_input()));
       return request;
     }
     const TensorSpec spec = whole_.WithExtent(band.extent);
-    WriteSpec(spec, request.mutable_input());
-    EmbedShard(*shard_, input_, in_whole,
-               AllocatePart(Part::kData, spec.TotalBytes(), request.mutable_input()).data());
+    const std::span<uint8_t> embedded = transfer.Scratch(spec.TotalBytes());
+    EmbedShard(*shard_, input_, in_whole, embedded.data());
+    BS_RETURN_IF_ERROR(transfer.SendWhole({spec, {embedded}}, request.mutable_input()));
     return request;
   }
 
@@ -78,9 +89,10 @@ absl::StatusOr<Maxima> AmaxOfRows(Connection& connection, const Rows& rows, cons
   std::mutex mutex;
   BS_RETURN_IF_ERROR(connection.RunAll(bands.size(), [&](int64_t i) -> absl::Status {
     Band band = bands[i];
-    auto request = rows.RequestFor<v1::AmaxRequest>(band, recipe);
+    Transfer transfer(connection);
+    BS_ASSIGN_OR_RETURN(auto request, rows.RequestFor<v1::AmaxRequest>(transfer, band, recipe));
     request.set_blocks(blocks);
-    BS_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Amax, request));
+    BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
     band.row += rows.window().row;
     const std::scoped_lock lock(mutex);
     return RaiseMaxima(maxima, recipe, rows.whole().extent(), band, ReadMaxima(response.maxima()));
@@ -94,15 +106,19 @@ absl::Status QuantizeRows(Connection& connection, const Rows& rows, const Recipe
                           ErrorStats* statistics) {
   const Extent extent = rows.window().extent;
   const TensorSpec target = TensorSpec::Quantized(recipe, {extent.rows, extent.columns});
-  const BandGrid bands = rows.Bands(connection, recipe, maxima.has_blocks());
+  const BandGrid bands = rows.Bands(connection, recipe, maxima.has_blocks(), output);
   std::vector<ErrorStats> band_stats(statistics != nullptr ? bands.size() : 0);
   BS_RETURN_IF_ERROR(connection.RunAll(bands.size(), [&](int64_t i) -> absl::Status {
-    auto request = rows.RequestFor<v1::QuantizeRequest>(bands[i], recipe);
+    Transfer transfer(connection);
+    BS_ASSIGN_OR_RETURN(auto request,
+                        rows.RequestFor<v1::QuantizeRequest>(transfer, bands[i], recipe));
+    BS_ASSIGN_OR_RETURN(const auto landings,
+                        transfer.Expect(target, bands[i], output, request.mutable_output_slices()));
     WriteMaxima(MaximaOfBand(maxima, recipe, extent, bands[i]), request.mutable_maxima());
     request.set_statistics(statistics != nullptr);
-    BS_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Quantize, request));
+    BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
     if (statistics != nullptr) band_stats[i] = ReadStatistics(response.statistics());
-    return StoreBand(PartsOf(response.output()), target, bands[i], output);
+    return transfer.Store(landings, response.output());
   }));
   if (statistics != nullptr) *statistics = {};
   for (const ErrorStats& stats : band_stats) Accumulate(*statistics, stats);
@@ -140,10 +156,11 @@ absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe,
   BS_RETURN_IF_ERROR(CheckMaxima(settings.maxima, recipe, extent));
   Maxima maxima = settings.maxima;
   if (!maxima.has_global() &&
-      !SeesWholeGlobalScale(recipe, extent,
-                            rows.Bands(*connection_, recipe, maxima.has_blocks())[0].extent)) {
-    if (const float amax = SharesGlobalScale(recipe) ? ScanAmax(input) : FloatOf(kNanBits);
-        IsFinite(amax)) {
+      !SeesWholeGlobalScale(
+          recipe, extent,
+          rows.Bands(*connection_, recipe, maxima.has_blocks(), output)[0].extent)) {
+    const bool scans = SharesGlobalScale(recipe) && !connection_->InGpu(input.parts[Part::kData]);
+    if (const float amax = scans ? ScanAmax(input) : FloatOf(kNanBits); IsFinite(amax)) {
       maxima.global[Direction::kRowwise] = {amax};
     } else {
       BS_ASSIGN_OR_RETURN(const Maxima found, AmaxOfRows(*connection_, rows, recipe, false));
@@ -161,14 +178,14 @@ absl::StatusOr<Maxima> Client::Amax(const TensorRef& input, const Recipe& recipe
 
 absl::StatusOr<Maxima> Client::ShardAmax(const TensorRef& elements, const Shard& shard,
                                          const Recipe& recipe) const {
-  BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(elements, shard, recipe));
+  BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(*connection_, elements, shard, recipe));
   return AmaxOfRows(*connection_, rows, recipe, true);
 }
 
 absl::StatusOr<Piece> Client::QuantizeShard(const TensorRef& elements, const Shard& shard,
                                             const Recipe& recipe, const Maxima& reduced,
                                             ErrorStats* statistics) const {
-  BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(elements, shard, recipe));
+  BS_ASSIGN_OR_RETURN(const Rows rows, Rows::Of(*connection_, elements, shard, recipe));
   const Band& window = rows.window();
   BS_ASSIGN_OR_RETURN(const Maxima maxima,
                       MaximaOfWindow(reduced, recipe, rows.whole().extent(), window));

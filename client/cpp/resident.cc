@@ -14,7 +14,7 @@ std::vector<Range> RangesOf(const TensorSpec& spec, int64_t longest) {
   const PerPart<int64_t> bytes = spec.PartBytes();
   std::vector<Range> ranges;
   for (const Part part : kParts) {
-    for (int64_t offset = 0; offset < bytes[part]; offset += longest) {
+    for (int64_t offset = 0; offset < bytes[part]; offset += ranges.back().length) {
       ranges.push_back({part, offset, Smaller(longest, bytes[part] - offset)});
     }
   }
@@ -22,21 +22,45 @@ std::vector<Range> RangesOf(const TensorSpec& spec, int64_t longest) {
 }
 
 // Ranges count packed bytes, so a strided part is read row by row.
-void AddRange(const TensorRef& tensor, const Range& range, v1::UploadRequest& request) {
+absl::Status AddRange(Transfer& transfer, const TensorRef& tensor, const Range& range,
+                      v1::UploadRequest& request) {
   v1::UploadRequest::Range& message = *request.add_ranges();
   message.set_part(WriteEnum<v1::Part>(range.part));
   message.set_offset(range.offset);
-  uint8_t* const packed = AllocateBytes(range.length, message.mutable_data()).data();
-  const ByteSpan source = tensor.parts[range.part];
-  const bool strided = range.part == Part::kData && tensor.row_stride != 0;
-  const int64_t row_bytes = strided ? tensor.spec.RowBytes() : std::ssize(source);
-  const int64_t pitch = tensor.Pitch();
-  for (int64_t done = 0; done < range.length;) {
-    const auto [row, within] = std::div(range.offset + done, row_bytes);
-    const int64_t count = Smaller(row_bytes - within, range.length - done);
-    std::copy_n(source.data() + row * pitch + within, count, packed + done);
-    done += count;
+  const uint8_t* bytes = tensor.parts[range.part].data() + range.offset;
+  const int64_t row_bytes = tensor.spec.RowBytes();
+  if (range.part == Part::kData && tensor.Pitch() != row_bytes) {
+    uint8_t* const packed = transfer.Scratch(range.length).data();
+    for (int64_t done = 0; done < range.length;) {
+      const auto [row, within] = std::div(range.offset + done, row_bytes);
+      const int64_t count = Smaller(row_bytes - within, range.length - done);
+      std::copy_n(tensor.parts[Part::kData].data() + row * tensor.Pitch() + within, count,
+                  packed + done);
+      done += count;
+    }
+    bytes = packed;
   }
+  BS_ASSIGN_OR_RETURN(auto slice,
+                      transfer.SendBytes({0, 0, range.length, 1}, bytes, message.mutable_data()));
+  if (slice) *message.mutable_slice() = *std::move(slice);
+  return absl::OkStatus();
+}
+
+template <typename Request>
+auto CallAt(Connection& connection, const std::string& handle, const Request& request) {
+  Transfer transfer(connection);
+  transfer.GoTo(handle);
+  return transfer.Call(request);
+}
+
+// For a request whose input and output are resident.
+template <typename Request>
+absl::StatusOr<std::string> RunResident(Connection& connection, Request request,
+                                        const std::string& input, const std::string& into) {
+  request.mutable_input()->set_handle(input);
+  request.mutable_resident()->set_into(into);
+  BS_ASSIGN_OR_RETURN(const auto response, CallAt(connection, input, request));
+  return response.output().handle();
 }
 
 }  // namespace
@@ -44,7 +68,7 @@ void AddRange(const TensorRef& tensor, const Range& range, v1::UploadRequest& re
 absl::StatusOr<Description> DescribeResident(Connection& connection, const std::string& handle) {
   v1::DownloadRequest request;
   request.set_handle(handle);
-  BS_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Download, request));
+  BS_ASSIGN_OR_RETURN(const auto response, CallAt(connection, handle, request));
   BS_ASSIGN_OR_RETURN(const TensorRef tensor, response.has_quantized()
                                                   ? ReadTensor(response.quantized())
                                                   : ReadTensor(response.tensor()));
@@ -54,7 +78,8 @@ absl::StatusOr<Description> DescribeResident(Connection& connection, const std::
 absl::Status DownloadInto(Connection& connection, const std::string& handle,
                           const Description& tensor, const TensorBuffers& output) {
   BS_RETURN_IF_ERROR(CheckBuffers(tensor.spec, output));
-  const std::vector<Range> ranges = RangesOf(tensor.spec, connection.band_bytes());
+  const std::vector<Range> ranges =
+      RangesOf(tensor.spec, connection.BandBytesFor(BuffersOf({}, output)));
   return connection.RunAll(std::ssize(ranges), [&](int64_t i) -> absl::Status {
     const auto [part, offset, length] = ranges[i];
     v1::DownloadRequest request;
@@ -62,41 +87,55 @@ absl::Status DownloadInto(Connection& connection, const std::string& handle,
     request.set_part(WriteEnum<v1::Part>(part));
     request.set_offset(offset);
     request.set_length(length);
-    BS_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Download, request));
+    Transfer transfer(connection);
+    transfer.GoTo(handle);
+    Landing landing{{offset, 0, length, 1}, output[part].data()};
+    BS_ASSIGN_OR_RETURN(auto slice, transfer.ExpectBytes(landing));
+    if (slice) *request.mutable_output_slice() = *std::move(slice);
+    BS_ASSIGN_OR_RETURN(const auto response, transfer.Call(request));
     if (response.generation() != tensor.generation)
       return absl::AbortedError("the tensor was replaced while it was being downloaded");
-    if (std::ssize(response.data()) != length)
-      return absl::DataLossError("the server sent a range of the wrong size");
-    std::ranges::copy(BytesOf(response.data()), output[part].begin() + offset);
-    return absl::OkStatus();
+    return transfer.StoreBytes(landing, response.data());
   });
 }
 
 absl::StatusOr<std::string> Client::Upload(const TensorRef& tensor) const {
   BS_RETURN_IF_ERROR(CheckTensor(tensor));
-  const std::vector<Range> ranges = RangesOf(tensor.spec, connection_->band_bytes());
+  const bool strided = tensor.Pitch() != tensor.spec.RowBytes();
+  if (strided && connection_->InGpu(tensor.parts[Part::kData]))
+    return Invalid("a tensor in GPU memory must have packed rows to be uploaded");
+  // The server would count a longer slice against its budget for calls.
+  constexpr int64_t kLongestSlice = int64_t{16} << 20;
+  const int64_t longest = strided ? connection_->band_bytes()
+                                  : Smaller(connection_->BandBytesFor(BuffersOf(tensor)),
+                                            Larger(kLongestSlice, connection_->band_bytes()));
+  const std::vector<Range> ranges = RangesOf(tensor.spec, longest);
+  Transfer begin(*connection_);
+  begin.GoHome();
   v1::UploadRequest first;
   if (tensor.spec.recipe) {
     WriteSpec(tensor.spec, first.mutable_quantized());
   } else {
     WriteSpec(tensor.spec, first.mutable_tensor());
   }
-  if (tensor.spec.TotalBytes() <= connection_->band_bytes()) {
-    for (const Range& range : ranges) AddRange(tensor, range, first);
+  if (tensor.spec.TotalBytes() <= longest) {
+    for (const Range& range : ranges) BS_RETURN_IF_ERROR(AddRange(begin, tensor, range, first));
     first.set_seal(true);
   }
-  BS_ASSIGN_OR_RETURN(const auto begun, connection_->Call(&Stub::Upload, first));
+  BS_ASSIGN_OR_RETURN(const auto begun, begin.Call(first));
   if (first.seal()) return begun.handle();
 
   v1::UploadRequest next;
   next.set_handle(begun.handle());
   absl::Status status = connection_->RunAll(std::ssize(ranges), [&](int64_t i) {
     v1::UploadRequest request = next;
-    AddRange(tensor, ranges[i], request);
-    return connection_->Call(&Stub::Upload, request).status();
+    Transfer transfer(*connection_);
+    transfer.GoTo(next.handle());
+    BS_RETURN_IF_ERROR(AddRange(transfer, tensor, ranges[i], request));
+    return transfer.Call(request).status();
   });
   next.set_seal(true);
-  if (status.ok()) status = connection_->Call(&Stub::Upload, next).status();
+  if (status.ok()) status = CallAt(*connection_, next.handle(), next).status();
   if (status.ok()) return begun.handle();
   Release(begun.handle()).IgnoreError();
   return status;
@@ -112,40 +151,47 @@ absl::StatusOr<OwnedTensor> Client::Download(const std::string& handle) const {
 absl::Status Client::Release(const std::string& handle) const {
   v1::ReleaseRequest request;
   request.set_handle(handle);
-  return connection_->Call(&Stub::Release, request).status();
+  return CallAt(*connection_, handle, request).status();
 }
 
 absl::StatusOr<std::string> Client::QuantizeResident(const std::string& input, const Recipe& recipe,
                                                      const std::string& into) const {
   v1::QuantizeRequest request;
-  request.mutable_input()->set_handle(input);
   WriteRecipe(recipe, request.mutable_recipe());
-  request.mutable_resident()->set_into(into);
-  BS_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::Quantize, request));
-  return response.output().handle();
+  return RunResident(*connection_, request, input, into);
+}
+
+absl::StatusOr<std::string> Client::DequantizeResident(const std::string& input, DType dtype,
+                                                       const std::string& into) const {
+  v1::DequantizeRequest request;
+  request.set_dtype(WriteEnum<v1::DType>(dtype));
+  return RunResident(*connection_, request, input, into);
 }
 
 absl::Status Client::Join(const std::vector<TensorRef>& pieces, const JoinPlan& plan,
                           const TensorBuffers& output) const {
   BS_RETURN_IF_ERROR(CheckBuffers(plan.output, output));
-  if (pieces.size() != plan.first_rows.size() || !plan.output.recipe)
+  if (pieces.empty() || pieces.size() != plan.first_rows.size() || !plan.output.recipe)
     return Invalid("the plan is not of these pieces");
-  Residents residents(*this);
-  v1::ConvertRequest request;
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    BS_ASSIGN_OR_RETURN(const std::string handle,
-                        Within(absl::StrCat("piece ", i), residents.Upload(pieces[i])));
-    v1::ConvertRequest::Piece& piece = *request.add_pieces();
-    piece.mutable_tensor()->set_handle(handle);
-    piece.set_first_row(plan.first_rows[i]);
-  }
-  request.set_scale_layout(WriteEnum<v1::ScaleLayout>(plan.output.recipe->scale_layout));
-  WriteShape(plan.output.shape, request.mutable_shape());
-  request.mutable_resident();
-  BS_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::Convert, request));
-  const std::string& handle = residents.Adopt(response.output().handle());
-  BS_ASSIGN_OR_RETURN(const Description joined, DescribeResident(*connection_, handle));
-  return DownloadInto(*connection_, handle, joined, output);
+  return connection_->SurvivingRestarts([&]() -> absl::Status {
+    Residents residents(*this);
+    v1::ConvertRequest request;
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      BS_ASSIGN_OR_RETURN(const std::string handle,
+                          Within(absl::StrCat("piece ", i), residents.Upload(pieces[i])));
+      v1::ConvertRequest::Piece& piece = *request.add_pieces();
+      piece.mutable_tensor()->set_handle(handle);
+      piece.set_first_row(plan.first_rows[i]);
+    }
+    request.set_scale_layout(WriteEnum<v1::ScaleLayout>(plan.output.recipe->scale_layout));
+    WriteShape(plan.output.shape, request.mutable_shape());
+    request.mutable_resident();
+    BS_ASSIGN_OR_RETURN(const auto response,
+                        CallAt(*connection_, request.pieces(0).tensor().handle(), request));
+    const std::string& handle = residents.Adopt(response.output().handle());
+    BS_ASSIGN_OR_RETURN(const Description joined, DescribeResident(*connection_, handle));
+    return DownloadInto(*connection_, handle, joined, output);
+  });
 }
 
 }  // namespace blockscale

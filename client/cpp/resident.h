@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "client/cpp/connection.h"
+#include "client/cpp/transfer.h"
 
 namespace blockscale {
 

@@ -7,26 +7,26 @@
 namespace blockscale {
 namespace {
 
-absl::Status WrongSize(const TensorRef& tensor, Part part, int64_t expected) {
+absl::Status WrongSize(const TensorRef& tensor, Part part, int64_t size, int64_t expected) {
   const int64_t unit = KindOf(part) == Part::kGlobalScale ? 4 : 1;
   const bool strided = tensor.row_stride != 0;
   const bool strided_data = strided && part == Part::kData;
-  return Invalid(NameOf(part), " has ", std::ssize(tensor.parts[part]) / unit,
-                 unit == 1 ? " bytes; " : " values; ", ToString(tensor.spec),
+  return Invalid(NameOf(part), " has ", size / unit, unit == 1 ? " bytes; " : " values; ",
+                 ToString(tensor.spec),
                  strided_data ? absl::StrCat(" at row stride ", tensor.row_stride) : "", " needs ",
                  expected / unit,
                  strided && part == Part::kScales ? ", whatever the stride of the data" : "");
 }
 
-absl::Status CheckStridedData(const TensorRef& tensor) {
+absl::Status CheckStridedData(const TensorRef& tensor, int64_t size) {
   BS_RETURN_IF_ERROR(CheckRowStride(tensor));
   const TensorSpec& spec = tensor.spec;
   const int64_t rows = spec.extent().rows;
   const int64_t padded = rows * tensor.Pitch();
   const int64_t tight =
       rows == 0 || spec.RowBytes() == 0 ? 0 : padded - tensor.Pitch() + spec.RowBytes();
-  const int64_t size = std::ssize(tensor.parts[Part::kData]);
-  return size == tight || size == padded ? absl::OkStatus() : WrongSize(tensor, Part::kData, tight);
+  return size == tight || size == padded ? absl::OkStatus()
+                                         : WrongSize(tensor, Part::kData, size, tight);
 }
 
 }  // namespace
@@ -92,6 +92,13 @@ absl::Status CheckRowStride(const TensorRef& tensor) {
 }
 
 absl::Status CheckTensor(const TensorRef& tensor, std::optional<Direction> only) {
+  PerPart<int64_t> sizes;
+  for (const Part part : kParts) sizes[part] = std::ssize(tensor.parts[part]);
+  return CheckPartSizes(tensor, sizes, only);
+}
+
+absl::Status CheckPartSizes(const TensorRef& tensor, const PerPart<int64_t>& sizes,
+                            std::optional<Direction> only) {
   const TensorSpec& spec = tensor.spec;
   BS_RETURN_IF_ERROR(CheckShape(spec.shape));
   if (spec.recipe && !spec.recipe->rowwise && tensor.row_stride != 0) {
@@ -99,11 +106,11 @@ absl::Status CheckTensor(const TensorRef& tensor, std::optional<Direction> only)
   }
   const PerPart<int64_t> bytes = spec.PartBytes();
   for (const Part part : kParts) {
-    if (only && DirectionOf(part) != *only && tensor.parts[part].empty()) continue;
+    if (only && DirectionOf(part) != *only && sizes[part] == 0) continue;
     if (part == Part::kData && tensor.row_stride != 0) {
-      BS_RETURN_IF_ERROR(CheckStridedData(tensor));
-    } else if (std::ssize(tensor.parts[part]) != bytes[part]) {
-      return WrongSize(tensor, part, bytes[part]);
+      BS_RETURN_IF_ERROR(CheckStridedData(tensor, sizes[part]));
+    } else if (sizes[part] != bytes[part]) {
+      return WrongSize(tensor, part, sizes[part], bytes[part]);
     }
   }
   return absl::OkStatus();

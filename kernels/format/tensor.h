@@ -78,6 +78,9 @@ absl::Status CheckRowStride(const TensorRef& tensor);
 // Checks the shape, the stride and the size of each part. If `only` is set, the parts of the other
 // direction may be empty.
 absl::Status CheckTensor(const TensorRef& tensor, std::optional<Direction> only = {});
+// The same for parts that lie elsewhere, and have these sizes.
+absl::Status CheckPartSizes(const TensorRef& tensor, const PerPart<int64_t>& sizes,
+                            std::optional<Direction> only = {});
 
 // Views over the tensor's parts wherever they have been staged.
 MatrixView MatrixAt(const TensorRef& tensor, uint8_t* data);

@@ -1,16 +1,19 @@
-// Whatever the band size, the client's results are those of the whole tensor at once.
+// Whatever the band size and transport, the client's results are those of the whole tensor at once.
 #include <cmath>
 
 #include "kernels/gemm_oracle.h"
-#include "tests/server/test_server.h"
+#include "tests/client/arena.h"
 
 namespace blockscale {
 namespace {
 
 class Bands : public testing::Test {
  protected:
-  Client AnyClient(Random& random) const {
-    return server_.NewClient(int64_t{2000} << (random() % 8));
+  Client AnyClient(Random& random) {
+    return Must(
+        Client::Connect(server_.server().address(), {.band_bytes = int64_t{2000} << (random() % 8),
+                                                     .connections = static_cast<int>(random() % 3),
+                                                     .shared_memory = random() % 2 == 0}));
   }
 
   TestServer server_;
@@ -25,12 +28,13 @@ TEST_F(Bands, QuantizeDequantizeAndRelayoutEqualTheReference) {
         random, recipe, RandomShape(random, seed % 2 == 0 ? Extent{600, 200} : Extent{140, 1100}));
     SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", Describe(recipe, input)));
     const Client client = AnyClient(random);
+    Arena arena(client, random);
     const auto expected = Reference().Quantize(input, recipe);
     OwnedTensor output{TensorSpec::Quantized(recipe, input.shape),
                        HostQuantized::Filled(recipe, input.shape, 0x7F).parts};
     ErrorStats stats;
-    const absl::Status status =
-        client.Quantize(RefOf(input), recipe, output.Buffers(), {.statistics = &stats});
+    const absl::Status status = arena.Finish(client.Quantize(
+        arena.In(RefOf(input)), recipe, arena.Out(output.Buffers()), {.statistics = &stats}));
     ASSERT_EQ(status.code(), expected.status().code()) << status;
     if (!status.ok()) continue;
     ASSERT_TRUE(Same(ToHost(output.Ref()), *expected));
@@ -44,14 +48,16 @@ TEST_F(Bands, QuantizeDequantizeAndRelayoutEqualTheReference) {
       const HostTensor values =
           Must(Reference().Dequantize(*expected, AnyOf<DType>(random), direction));
       Bytes bytes(values.bytes.size(), 0x7F);
-      Must(client.Dequantize(output.Ref(), values.dtype, bytes, direction));
+      Must(arena.Finish(
+          client.Dequantize(arena.In(output.Ref()), values.dtype, arena.Out(bytes), direction)));
       EXPECT_TRUE(Same(bytes, values.bytes));
     }
 
     const ScaleLayout layout = LayoutsOf(recipe.format)[random() % 2];
     const HostQuantized moved = Must(Reference().Relayout(*expected, layout));
     OwnedTensor converted = OwnedTensor::Zeros(RefOf(moved).spec);
-    Must(client.Relayout(output.Ref(), layout, converted.Buffers()));
+    Must(arena.Finish(
+        client.Relayout(arena.In(output.Ref()), layout, arena.Out(converted.Buffers()))));
     EXPECT_TRUE(Same(ToHost(converted.Ref()), moved));
     rpcs += client.usage().rpcs;
   }
@@ -59,19 +65,21 @@ TEST_F(Bands, QuantizeDequantizeAndRelayoutEqualTheReference) {
 }
 
 absl::StatusOr<HostTensor> GemmThrough(const Client& client, const HostGemm& gemm,
-                                       const std::vector<std::string>& resident_b = {}) {
+                                       const std::vector<std::string>& resident_b = {},
+                                       Arena arena = {}) {
   const TensorSpec spec = Must(gemm.Output());
   HostTensor output = HostTensor::Zeros(spec.dtype, spec.shape, gemm.output_gap);
   GemmSettings settings{.options = gemm.options, .output_row_stride = RefOf(output).row_stride};
-  if (gemm.c) settings.c = RefOf(*gemm.c);
-  if (gemm.bias) settings.bias = RefOf(*gemm.bias);
+  if (gemm.c) settings.c = arena.In(RefOf(*gemm.c));
+  if (gemm.bias) settings.bias = arena.In(RefOf(*gemm.bias));
   std::vector<TensorRef> b(gemm.b.size());
   std::ranges::transform(gemm.b, b.begin(),
-                         [](const HostQuantized& tensor) { return RefOf(tensor); });
-  const TensorRef a = gemm.a ? RefOf(*gemm.a) : RefOf(gemm.plain_a);
-  BS_RETURN_IF_ERROR(resident_b.empty()
-                         ? client.Gemm(a, b, settings, output.bytes)
-                         : client.GemmResident(a, resident_b, settings, output.bytes));
+                         [&](const HostQuantized& tensor) { return arena.In(RefOf(tensor)); });
+  const TensorRef a = arena.In(gemm.a ? RefOf(*gemm.a) : RefOf(gemm.plain_a));
+  const std::span<uint8_t> product = arena.Out(output.bytes);
+  BS_RETURN_IF_ERROR(arena.Finish(resident_b.empty()
+                                      ? client.Gemm(a, b, settings, product)
+                                      : client.GemmResident(a, resident_b, settings, product)));
   return output;
 }
 
@@ -83,7 +91,7 @@ TEST_F(Bands, AnyGemmIsWithinItsBoundAndLeavesNothingResident) {
     std::vector<std::string> handles;
     for (size_t i = 0; seed % 4 == 0 && i < gemm.b.size(); ++i)
       handles.push_back(Must(client.Upload(RefOf(gemm.b[i]))));
-    EXPECT_EQ(GemmOracle(gemm).Check(Must(GemmThrough(client, gemm, handles)),
+    EXPECT_EQ(GemmOracle(gemm).Check(Must(GemmThrough(client, gemm, handles, {client, random})),
                                      Accumulator::kFp32Panels, 1e-5),
               absl::OkStatus())
         << "seed " << seed;
@@ -111,7 +119,7 @@ TEST_F(Bands, AnAWithARecipeIsMultipliedAsIfQuantizedWhole) {
 }
 
 TEST_F(Bands, ABusyServerIsAskedAgain) {
-  TestServer narrow({.workers = 1, .max_queued_calls = 0});
+  TestServer narrow({.workers = 1, .max_queued_calls = 0, .small_call_bytes = 0});
   const HostTensor input = Normal({512, 1024});
   const HostQuantized expected = Must(Reference().Quantize(input, RecipeOf("format=mxfp8")));
   OwnedTensor output = OwnedTensor::Zeros(RefOf(expected).spec);
@@ -146,7 +154,7 @@ TEST_F(Bands, AWrongBufferIsRefusedBeforeAnythingIsSent) {
   Bytes short_data(31);
   EXPECT_THAT(client.Quantize(RefOf(Constant({1, 32}, 1)), RecipeOf("format=mxfp8"), {short_data}),
               RefusedFor("output: data has 31 bytes"));
-  EXPECT_EQ(client.usage().rpcs, 1);
+  EXPECT_EQ(client.usage().rpcs, 0);
 }
 
 }  // namespace

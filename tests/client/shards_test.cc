@@ -113,7 +113,7 @@ class Shards : public testing::Test {
       piece.set_first_row(reply.first_row());
     }
     const auto joined = Must(server_.Call(&Stub::Convert, join));
-    return ToHost(Must(ReadTensor(joined.output())));
+    return ToHost(RefOfMessage(joined.output()));
   }
 
   // Each run of rows as a tensor of its own, under the whole's global scale.

@@ -29,7 +29,7 @@ TEST_F(Api, AFormatAloneIsARecipeAndTheReplyFeedsTheOtherCalls) {
   request.mutable_recipe()->Clear();
   request.mutable_recipe()->set_format(v1::FORMAT_NVFP4);
   const auto quantized = Must(server_.Call(&Stub::Quantize, request));
-  EXPECT_TRUE(Same(ToHost(Must(ReadTensor(quantized.output()))), expected_));
+  EXPECT_TRUE(Same(ToHost(RefOfMessage(quantized.output())), expected_));
   EXPECT_EQ(quantized.output().recipe().block(), v1::BLOCK_1X16);
 
   v1::DequantizeRequest dequantize;
@@ -89,7 +89,7 @@ TEST_F(Api, DescribeTellsWhatQuantizeThenDoes) {
     for (const v1::PartLayout& layout : plan.parts())
       planned[Must(ReadRequiredEnum<Part>("part", layout.part()))] = layout.bytes();
     for (const Part part : kParts)
-      EXPECT_EQ(planned[part], std::ssize(PartsOf(reply.output())[part]));
+      EXPECT_EQ(planned[part], std::ssize(RefOfMessage(reply.output()).parts[part]));
   }
 }
 
@@ -185,7 +185,10 @@ TEST_F(Api, PlacementsAloneAssembleBandsIntoTheWhole) {
   const BandGrid bands({300, 400}, {128, 256});
   for (int64_t i = 0; i < bands.size(); ++i) {
     v1::QuantizeRequest request;
-    WriteBand(RefOf(input), bands[i], request.mutable_input());
+    const Placement rows = PlaceBand(RefOf(input).spec, bands[i])[Part::kData];
+    Bytes packed(rows.bytes());
+    Gather(rows, input.bytes.data(), packed.data());
+    WriteTensor({RefOf(input).spec.WithExtent(bands[i].extent), {packed}}, request.mutable_input());
     WriteRecipe(recipe, request.mutable_recipe());
     WriteShape(input.shape, request.mutable_band()->mutable_whole_shape());
     request.mutable_band()->set_row(bands[i].row);
@@ -197,7 +200,7 @@ TEST_F(Api, PlacementsAloneAssembleBandsIntoTheWhole) {
     for (const v1::Placement& at : reply.placements()) {
       const Part part = Must(ReadRequiredEnum<Part>("part", at.part()));
       Scatter({at.offset(), at.pitch(), at.run_bytes(), at.runs()},
-              PartsOf(reply.output())[part].data(), assembled.parts[part].data());
+              RefOfMessage(reply.output()).parts[part].data(), assembled.parts[part].data());
     }
     request.mutable_band()->set_row(bands[i].row - 1);
     EXPECT_THAT(server_.Call(&Stub::Quantize, request), RefusedFor("rows"));

@@ -4,6 +4,7 @@
 #include <future>
 #include <thread>
 
+#include "tests/server/held_backend.h"
 #include "tests/server/test_server.h"
 
 namespace blockscale {
@@ -17,18 +18,6 @@ class Flow : public testing::Test {
  protected:
   Flow() { holding_ = true; }
   ~Flow() override { holding_ = false; }
-
-  std::unique_ptr<Backend> NewHeldBackend() {
-    std::unique_ptr<Backend> backend = NewReferenceBackend();
-    Kernel<QuantizeArgs>& kernel = backend->kernels<QuantizeArgs>().front();
-    kernel.run = [this, run = kernel.run](Stream& stream, const QuantizeArgs& args) {
-      while (holding_ && !stream.cancelled())
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      if (throwing_) throw std::bad_alloc();
-      return stream.cancelled() ? absl::CancelledError("") : run(stream, args);
-    };
-    return backend;
-  }
 
   std::future<absl::Status> Begin(grpc::ClientContext* context = nullptr) {
     return std::async(std::launch::async, [this, context] {
@@ -51,19 +40,24 @@ class Flow : public testing::Test {
 
   std::atomic<bool> holding_ = false;
   std::atomic<bool> throwing_ = false;
-  v1::QuantizeRequest request_ = QuantizeRequestOf(Constant({1, 32}, 1), RecipeOf("format=mxfp8"));
-  TestServer server_{{.max_message_bytes = 4 << 20,
-                      .workers = 1,
-                      .max_queued_calls = 1,
-                      .call_budget_bytes = 2 << 20},
-                     NewHeldBackend()};
+  v1::QuantizeRequest request_ = QuantizeRequestOf(Constant({64, 32}, 1), RecipeOf("format=mxfp8"));
+  TestServer server_{server::Limits{.max_message_bytes = 4 << 20,
+                                    .workers = 1,
+                                    .max_queued_calls = 1,
+                                    .call_budget_bytes = 5 << 19,
+                                    .small_call_bytes = 1000},
+                     NewHeldBackend(holding_, [this] {
+                       if (throwing_) throw std::bad_alloc();
+                     })};
 };
 
-TEST_F(Flow, AFullQueueRefusesAtOnceAndDescribeStillAnswers) {
+TEST_F(Flow, AFullQueueRefusesAtOnceAndSmallCallsPassIt) {
   auto running = BeginAndAwait(kRunning);
   auto queued = BeginAndAwait(kQueued);
   EXPECT_THAT(Begin().get(), Refused(absl::StatusCode::kResourceExhausted, "queue"));
   EXPECT_TRUE(server_.Call(&Stub::Describe, v1::DescribeRequest()).ok());
+  Must(server_.Call(&Stub::Quantize,
+                    QuantizeRequestOf(Constant({1, 32}, 1), RecipeOf("format=nvfp4"))));
   holding_ = false;
   EXPECT_EQ(running.get(), absl::OkStatus());
   EXPECT_EQ(queued.get(), absl::OkStatus());
@@ -153,7 +147,7 @@ TEST(SlowReader, KeepsItsReplyInTheBudget) {
   call->WriteLast(request, {}, nullptr);
   ASSERT_TRUE(queue.Next(&tag, &ok) && ok);
   server.AwaitMetric(R"(blockscale_requests_total{code="OK",format="",method="Download"})", 1);
-  EXPECT_GE(server.Metric(kCallBytes), 2 * (32 << 20));
+  EXPECT_GE(server.Metric(kCallBytes), 32 << 20);
   context.TryCancel();
   server.AwaitMetric(kCallBytes, 0);
 }

@@ -11,13 +11,29 @@
 namespace blockscale {
 
 TestServer::TestServer(const server::Limits& limits, std::unique_ptr<Backend> backend)
+    : TestServer(server::ServerOptions{.limits = limits}, std::move(backend)) {}
+
+TestServer::TestServer(server::ServerOptions options, std::unique_ptr<Backend> backend)
     : backend_(backend != nullptr ? std::move(backend) : NewCpuBackend()) {
   server::SetLogLevel(server::LogLevel::kWarning);
-  server_ = Must(server::Server::Start(*backend_, {"127.0.0.1:0", "127.0.0.1:0", false, limits}));
+  if (options.listen == server::ServerOptions{}.listen) options.listen = "127.0.0.1:0";
+  options.metrics_listen = "127.0.0.1:0";
+  server_ = Must(server::Server::Start(*backend_, options));
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   stub_ = v1::Blockscale::NewStub(
       grpc::CreateCustomChannel(server_->address(), grpc::InsecureChannelCredentials(), arguments));
+}
+
+// The metrics endpoint takes two seconds to stop, which the next test need not wait for.
+TestServer::~TestServer() {
+  static std::vector<std::future<void>> stopping;
+  server_->Drain({});
+  stopping.push_back(std::async(
+      std::launch::async, [backend = std::move(backend_), server = std::move(server_)]() mutable {
+        server.reset();
+        backend.reset();
+      }));
 }
 
 double TestServer::Metric(const std::string& series) const {

@@ -1,17 +1,26 @@
 // A real server on a loopback port, in the test's own process.
 #pragma once
 
-#include "client/cpp/connection.h"
+#include <grpcpp/grpcpp.h>
+
+#include "blockscale/v1/blockscale.grpc.pb.h"
+#include "client/cpp/client.h"
+#include "proto/translate.h"
 #include "server/server.h"
 #include "tests/kernels/cases.h"
 
 namespace blockscale {
+
+using Stub = v1::Blockscale::Stub;
 
 class TestServer {
  public:
   // On the CPU back end unless given another.
   explicit TestServer(const server::Limits& limits = {},
                       std::unique_ptr<Backend> backend = nullptr);
+  // The default addresses are replaced by free ports.
+  TestServer(server::ServerOptions options, std::unique_ptr<Backend> backend);
+  ~TestServer();
 
   // Through the generated stub alone, as a caller in any language would.
   template <typename Request, typename Response>
@@ -42,17 +51,37 @@ class TestServer {
   std::unique_ptr<Stub> stub_;
 };
 
+inline ByteSpan BytesOf(const std::string& bytes) {
+  return {reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size()};
+}
+
 TensorRef RefOf(const HostTensor& tensor);
 TensorRef RefOf(const HostQuantized& tensor);
 HostQuantized ToHost(const TensorRef& tensor);
 
+// These two are for messages of the stock stub, which hold their bytes.
 template <typename Message>
 void WriteTensor(const TensorRef& tensor, Message* message) {
   WriteSpec(tensor.spec, message);
   for (const Part part : kParts) {
-    std::ranges::copy(tensor.parts[part],
-                      AllocatePart(part, std::ssize(tensor.parts[part]), message).begin());
+    const ByteSpan bytes = tensor.parts[part];
+    if (bytes.empty()) continue;
+    if (KindOf(part) == Part::kGlobalScale) {
+      std::ranges::copy(bytes, AllocateGlobalScales(part, std::ssize(bytes), message).begin());
+    } else {
+      FieldOf(part, message)->assign(bytes.begin(), bytes.end());
+    }
   }
+}
+
+template <typename Message>
+TensorRef RefOfMessage(const Message& message) {
+  TensorRef tensor = Must(ReadTensor(message));
+  for (const Part part : kParts) {
+    tensor.parts[part] = KindOf(part) == Part::kGlobalScale ? GlobalScalesOf(part, message)
+                                                            : BytesOf(FieldOf(part, message));
+  }
+  return tensor;
 }
 
 v1::QuantizeRequest QuantizeRequestOf(const HostTensor& input, const Recipe& recipe);

@@ -1,0 +1,122 @@
+#include "client/cpp/shared_regions.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "absl/strings/escaping.h"
+#include "client/cpp/transfer.h"
+#include "proto/region_socket.h"
+
+namespace blockscale {
+namespace {
+
+// `memory` is a memfd, or -1 if `request` has GPU memory.
+absl::Status Attach(Connection& connection, int memory, v1::AttachRequest request,
+                    SharedRegion& region) {
+  Transfer describe(connection);
+  describe.GoHome();
+  BS_ASSIGN_OR_RETURN(const auto described, describe.Call(v1::DescribeRequest()));
+  const v1::ServerInfo& server = described.server();
+  if (server.region_socket().empty())
+    return absl::FailedPreconditionError("the server takes no shared memory");
+  BS_ASSIGN_OR_RETURN(Offered offered, OfferRegion(server.region_socket(), memory));
+  request.set_region(offered.region);
+  Transfer attach(connection);
+  attach.GoTo(described.figures().instance());
+  BS_RETURN_IF_ERROR(attach.Call(request).status());
+  region.name = offered.region;
+  region.socket = std::move(offered.socket);
+  region.in_gpu = request.has_gpu_memory();
+  region.kernels_reach =
+      region.in_gpu || server.device() == "cpu" || server.device() == "reference";
+  return absl::OkStatus();
+}
+
+bool ServerHasClosed(const SharedRegion& region, int wait_ms) {
+  pollfd socket{region.socket.get(), POLLIN};
+  return TEMP_FAILURE_RETRY(poll(&socket, 1, wait_ms)) > 0;
+}
+
+}  // namespace
+
+// GPU memory must not be freed while the server has it open, and the server closes its end after.
+SharedRegion::~SharedRegion() {
+  if (in_gpu && shutdown(socket.get(), SHUT_WR) == 0) ServerHasClosed(*this, 10'000);
+}
+
+absl::StatusOr<std::shared_ptr<SharedRegion>> NewHostRegion(Connection& connection, int64_t bytes) {
+  if (bytes < 0) return Invalid("shared memory cannot have ", bytes, " bytes");
+  const int64_t size = Larger<int64_t>(bytes, 1);
+  const Descriptor file(memfd_create("blockscale", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  void* address = MAP_FAILED;
+  if (file.valid() && TEMP_FAILURE_RETRY(fallocate(file.get(), 0, 0, size)) == 0 &&
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) == 0) {
+    address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.get(), 0);
+  }
+  if (address == MAP_FAILED) return SystemError(absl::StrCat("make ", bytes, " shared bytes"));
+  auto region = std::make_shared<SharedRegion>();
+  region->bytes = {static_cast<uint8_t*>(address), static_cast<size_t>(bytes)};
+  region->mapping = {address, [size](void* mapped) { munmap(mapped, size); }};
+  BS_RETURN_IF_ERROR(Attach(connection, file.get(), {}, *region));
+  return region;
+}
+
+void SharedRegions::Add(const std::shared_ptr<SharedRegion>& region) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(regions_, [](const auto& entry) { return entry.second.expired(); });
+  regions_.emplace_back(region->bytes, region);
+}
+
+std::shared_ptr<const SharedRegion> SharedRegions::Find(ByteSpan bytes) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [range, region] : regions_) {
+    if (bytes.empty() || std::less()(bytes.data(), range.data()) ||
+        std::less()(range.data() + range.size(), bytes.data() + bytes.size())) {
+      continue;
+    }
+    if (auto alive = region.lock()) return alive;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<SharedRegion>> SharedRegions::TakeSlot(Connection& connection,
+                                                                      int64_t bytes) {
+  std::unique_lock lock(mutex_);
+  while (!idle_slots_.empty()) {
+    std::shared_ptr<SharedRegion> slot = std::move(idle_slots_.back());
+    idle_slots_.pop_back();
+    if (!ServerHasClosed(*slot, 0)) return slot;
+  }
+  lock.unlock();
+  return NewHostRegion(connection, bytes);
+}
+
+void SharedRegions::ReturnSlot(std::shared_ptr<SharedRegion> slot) {
+  const std::scoped_lock lock(mutex_);
+  idle_slots_.push_back(std::move(slot));
+}
+
+absl::StatusOr<SharedMemory> Client::AllocateShared(int64_t bytes) const {
+  BS_ASSIGN_OR_RETURN(const auto region, NewHostRegion(*connection_, bytes));
+  connection_->regions().Add(region);
+  return SharedMemory{region->bytes, region};
+}
+
+absl::StatusOr<SharedMemory> Client::ShareGpuMemory(std::span<uint8_t> device,
+                                                    const IpcHandles& handles) const {
+  v1::AttachRequest request;
+  v1::AttachRequest::GpuMemory& memory = *request.mutable_gpu_memory();
+  memory.set_handle(absl::BytesToHexString(handles.memory));
+  memory.set_offset(handles.offset);
+  memory.set_length(std::ssize(device));
+  memory.set_event(absl::BytesToHexString(handles.event));
+  const auto region = std::make_shared<SharedRegion>();
+  region->bytes = device;
+  BS_RETURN_IF_ERROR(Attach(*connection_, -1, request, *region));
+  connection_->regions().Add(region);
+  return SharedMemory{device, region};
+}
+
+}  // namespace blockscale

@@ -1,0 +1,48 @@
+// The memory that a client has shared with its server.
+#pragma once
+
+#include <mutex>
+
+#include "client/cpp/client.h"
+#include "proto/descriptor.h"
+
+namespace blockscale {
+
+class Connection;
+
+struct SharedRegion {
+  SharedRegion() = default;
+  SharedRegion(const SharedRegion&) = delete;
+  SharedRegion& operator=(const SharedRegion&) = delete;
+  ~SharedRegion();
+
+  std::span<uint8_t> bytes;
+  std::string name;
+  bool in_gpu = false;
+  bool kernels_reach = false;  // The server need not copy it to a GPU.
+  Descriptor socket;
+  std::shared_ptr<void> mapping;
+};
+
+absl::StatusOr<std::shared_ptr<SharedRegion>> NewHostRegion(Connection& connection, int64_t bytes);
+
+// Thread-safe.
+class SharedRegions {
+ public:
+  // The caller's own regions.
+  void Add(const std::shared_ptr<SharedRegion>& region);
+  // The one that holds all of `bytes`, or null.
+  std::shared_ptr<const SharedRegion> Find(ByteSpan bytes) const;
+
+  // A region that bands are copied through, for one RPC at a time.
+  absl::StatusOr<std::shared_ptr<SharedRegion>> TakeSlot(Connection& connection, int64_t bytes);
+  // Only once the server has answered; until then it may still write there.
+  void ReturnSlot(std::shared_ptr<SharedRegion> slot);
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::pair<ByteSpan, std::weak_ptr<SharedRegion>>> regions_;
+  std::vector<std::shared_ptr<SharedRegion>> idle_slots_;
+};
+
+}  // namespace blockscale

@@ -1,0 +1,24 @@
+// Both ends of the side socket that carries shared memory. AttachRequest documents the protocol.
+#pragma once
+
+#include <optional>
+
+#include "proto/descriptor.h"
+
+namespace blockscale {
+
+// `name` is a path, or @ and an abstract name. The socket does not block.
+absl::StatusOr<Descriptor> ListenForRegions(const std::string& name);
+
+// Unset if the peer has hung up. The descriptor is not valid for an offer of GPU memory.
+std::optional<Descriptor> ReceiveOffer(int socket);
+
+struct Offered {
+  Descriptor socket;  // The region lasts while it is open.
+  std::string region;
+};
+
+// `memory` is a memfd, or -1 for GPU memory.
+absl::StatusOr<Offered> OfferRegion(const std::string& name, int memory);
+
+}  // namespace blockscale

@@ -1,0 +1,150 @@
+#include "server/regions.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include "proto/region_socket.h"
+
+namespace blockscale::server {
+namespace {
+
+// Anyone on the host may connect, so what an unattached connection holds is small and brief.
+constexpr std::chrono::seconds kTimeToAttach(10);
+constexpr int64_t kMostUnattached = 256;
+
+// Another client's region looks like none.
+absl::Status NoSuchRegion() {
+  return absl::NotFoundError("region was never attached by this client, or its socket has closed");
+}
+
+}  // namespace
+
+void Regions::Close() {
+  if (!thread_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+  if (!socket_name_.starts_with('@')) unlink(socket_name_.c_str());
+  listener_ = Descriptor();
+  const std::scoped_lock lock(mutex_);
+  entries_.clear();
+}
+
+absl::Status Regions::Listen(const std::string& name) {
+  BS_ASSIGN_OR_RETURN(listener_, ListenForRegions(name));
+  stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+  if (!stop_.valid()) return SystemError("make an eventfd");
+  socket_name_ = name;
+  thread_ = std::jthread([this] { Serve(); });
+  return absl::OkStatus();
+}
+
+// Only this thread adds and removes entries, so its iterators outlast the lock.
+void Regions::Serve() {
+  for (;;) {
+    std::vector<pollfd> polled{{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
+    std::unique_lock lock(mutex_);
+    for (const auto& [name, entry] : entries_) polled.push_back({entry.socket.get(), POLLIN});
+    const bool any_unattached = CountOf(std::nullopt) > 0;
+    lock.unlock();
+    poll(polled.data(), polled.size(), any_unattached ? 1000 : -1);
+    if (polled[0].revents != 0) return;
+
+    Entries closed;
+    lock.lock();
+    auto next = entries_.begin();
+    for (const pollfd& socket : std::span(polled).subspan(2)) {
+      const auto current = next++;
+      auto& [name, entry] = *current;
+      const bool late = !entry.client && Clock::now() - entry.connected > kTimeToAttach;
+      if (late || (socket.revents != 0 && !TakeOffer(name, entry)))
+        closed.insert(entries_.extract(current));
+    }
+    if (polled[1].revents != 0) Accept();
+    lock.unlock();
+  }
+}
+
+void Regions::Accept() {
+  Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  // Out of descriptors, the listener stays readable.
+  if (!socket.valid()) return std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (CountOf(std::nullopt) >= kMostUnattached) {
+    entries_.erase(std::ranges::min_element(entries_, {}, [](const auto& named) {
+      return std::pair(named.second.client.has_value(), named.second.connected);
+    }));
+  }
+  entries_[names_.New()].socket = std::move(socket);
+}
+
+bool Regions::TakeOffer(const std::string& name, Entry& entry) {
+  std::optional<Descriptor> file = ReceiveOffer(entry.socket.get());
+  if (!file || std::exchange(entry.offered, true)) return false;
+  entry.file = *std::move(file);
+  return send(entry.socket.get(), name.data(), name.size(), MSG_NOSIGNAL) > 0;
+}
+
+int64_t Regions::CountOf(const std::optional<std::string>& client) const {
+  return std::ranges::count(entries_, client,
+                            [](const auto& named) -> const auto& { return named.second.client; });
+}
+
+int64_t Regions::count() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ssize(entries_);
+}
+
+absl::StatusOr<Region> Regions::Map(const Descriptor& file) {
+  BS_ASSIGN_OR_RETURN(const int64_t size, SizeOfSharedFile(file));
+  int64_t used = host_bytes_;
+  do {
+    if (size <= limits_.region_budget_bytes - used) continue;
+    return absl::ResourceExhaustedError(absl::StrCat("the region has ", size, " bytes, and ", used,
+                                                     " of the budget of ",
+                                                     limits_.region_budget_bytes, " are in use"));
+  } while (!host_bytes_.compare_exchange_weak(used, used + size));
+  std::shared_ptr<void> charge(this, [size](Regions* regions) { regions->host_bytes_ -= size; });
+  BS_ASSIGN_OR_RETURN(Region region, MapRegion(backend_, file, size));
+  region.charge = std::move(charge);
+  return region;
+}
+
+absl::StatusOr<int64_t> Regions::Attach(const std::string& client, const std::string& name,
+                                        const std::optional<GpuRange>& gpu) {
+  BS_RETURN_IF_ERROR(names_.Check("region", name));
+  std::unique_lock lock(mutex_);
+  auto found = entries_.find(name);
+  if (found == entries_.end() || found->second.client) {
+    return absl::NotFoundError("region is attached already, or its socket has closed");
+  }
+  if (std::ssize(entries_) - CountOf(std::nullopt) >= limits_.max_regions) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the server has its limit of ", limits_.max_regions, " regions"));
+  }
+  if (found->second.file.valid() == gpu.has_value())
+    return Invalid("a region takes either a memfd on its socket or gpu_memory");
+  found->second.client = client;
+  const Descriptor file = std::move(found->second.file);
+  lock.unlock();
+
+  BS_ASSIGN_OR_RETURN(Region made,
+                      gpu ? ImportRegion(backend_, gpu->handles, gpu->length) : Map(file));
+  const auto region = std::make_shared<const Region>(std::move(made));
+  const std::scoped_lock again(mutex_);
+  found = entries_.find(name);
+  if (found == entries_.end()) return NoSuchRegion();
+  found->second.region = region;
+  return std::ssize(region->bytes);
+}
+
+absl::StatusOr<std::shared_ptr<const Region>> Regions::Find(const std::string& client,
+                                                            const std::string& name) const {
+  BS_RETURN_IF_ERROR(names_.Check("region", name));
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(name);
+  if (found == entries_.end() || found->second.client != client || !found->second.region)
+    return NoSuchRegion();
+  return found->second.region;
+}
+
+}  // namespace blockscale::server

@@ -1,0 +1,74 @@
+// The regions that clients have offered on the side socket. Each lasts until its connection closes.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "server/limits.h"
+#include "server/names.h"
+#include "server/region.h"
+
+namespace blockscale::server {
+
+struct GpuRange {
+  IpcHandles handles;
+  int64_t length = 0;
+};
+
+// Thread-safe.
+class Regions {
+ public:
+  Regions(Backend& backend, const Names& names, const Limits& limits)
+      : backend_(backend), names_(names), limits_(limits) {}
+  ~Regions() { Close(); }
+
+  // `name` is as for ListenForRegions. Call it at most once.
+  absl::Status Listen(const std::string& name);
+  // Stops listening, and lets go of every region.
+  void Close();
+  // Empty if it does not listen.
+  const std::string& socket_name() const { return socket_name_; }
+
+  // Makes an offered region `client`'s, and returns its size.
+  absl::StatusOr<int64_t> Attach(const std::string& client, const std::string& name,
+                                 const std::optional<GpuRange>& gpu);
+  absl::StatusOr<std::shared_ptr<const Region>> Find(const std::string& client,
+                                                     const std::string& name) const;
+
+  int64_t count() const;
+  int64_t host_bytes() const { return host_bytes_; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Entry {
+    Descriptor socket;
+    Clock::time_point connected = Clock::now();
+    bool offered = false;
+    Descriptor file;                    // From the offer until Attach.
+    std::optional<std::string> client;  // From the start of Attach.
+    std::shared_ptr<const Region> region;
+  };
+  using Entries = std::map<std::string, Entry>;
+
+  void Serve();
+  // These three REQUIRE that mutex_ is held.
+  void Accept();
+  bool TakeOffer(const std::string& name, Entry& entry);
+  int64_t CountOf(const std::optional<std::string>& client) const;
+  absl::StatusOr<Region> Map(const Descriptor& file);
+
+  Backend& backend_;
+  const Names& names_;
+  const Limits limits_;
+  std::string socket_name_;
+  Descriptor listener_;
+  Descriptor stop_;
+  std::atomic<int64_t> host_bytes_ = 0;
+  mutable std::mutex mutex_;
+  Entries entries_;
+  std::jthread thread_;
+};
+
+}  // namespace blockscale::server
