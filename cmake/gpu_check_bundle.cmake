@@ -1,5 +1,6 @@
 # What `scripts/gpu-check --bundle` packs: the programs, and every library of theirs but glibc.
-set(programs blockscale blockscale-server blockscale-bench blockscale-gemm-bench device_test)
+set(programs blockscale blockscale-server blockscale-bench blockscale-gemm-bench
+  blockscale-transport-bench device_test)
 set(in_bundle COMPONENT gpu-check EXCLUDE_FROM_ALL)
 
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
