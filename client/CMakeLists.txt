@@ -12,3 +12,5 @@ add_executable(blockscale
   cli/main.cc cli/progress.cc cli/quantize_verbs.cc cli/report.cc cli/session.cc cli/steps.cc)
 target_link_libraries(blockscale PRIVATE
   blockscale_client blockscale_files absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+add_subdirectory(load)

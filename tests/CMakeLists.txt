@@ -39,3 +39,7 @@ add_executable(service_test
 target_link_libraries(service_test PRIVATE
   test_cases blockscale_client blockscale_cpu blockscale_server CURL::libcurl GTest::gtest_main)
 add_suite(service service_test)
+
+add_executable(load_test client/load_test.cc)
+target_link_libraries(load_test PRIVATE blockscale_load_stage GTest::gtest_main)
+add_suite(load load_test)
