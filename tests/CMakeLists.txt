@@ -29,15 +29,18 @@ add_suite(reference_kernels device_test --gtest_filter=Golden.*:Pitfall.* refere
 add_suite(cpu_kernels device_test --gtest_filter=-Large.* cpu)
 add_suite(cpu_kernels_large device_test --gtest_filter=Large.* cpu)
 
+add_library(test_server server/test_server.cc)
+target_link_libraries(test_server PUBLIC
+  test_cases blockscale_client blockscale_cpu blockscale_server PRIVATE CURL::libcurl)
+
 add_subdirectory(emulator)
 
 add_executable(service_test
   client/bands_test.cc client/many_test.cc client/servers_test.cc client/shards_test.cc
   proto/wire_test.cc
   server/api_test.cc server/flow_test.cc server/gemm_api_test.cc
-  server/regions_test.cc server/resident_test.cc server/test_server.cc)
-target_link_libraries(service_test PRIVATE
-  test_cases blockscale_client blockscale_cpu blockscale_server CURL::libcurl GTest::gtest_main)
+  server/regions_test.cc server/resident_test.cc)
+target_link_libraries(service_test PRIVATE test_server GTest::gtest_main)
 add_suite(service service_test)
 
 add_executable(load_test client/load_test.cc)

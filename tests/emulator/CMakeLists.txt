@@ -15,3 +15,7 @@ target_link_libraries(emulator_test PRIVATE emulated_gpu device_suites)
 # Hopper's kernels are checked at wave size 32, and Blackwell's library modes in the other run.
 add_suite(gpu_kernels_emulated_wave32 emulator_test --gtest_filter=-Large.* 32 9)
 add_suite(gpu_kernels_emulated_wave64 emulator_test --gtest_filter=-Large.* 64 10)
+
+add_executable(emulated_server_test gpu_server_test.cc)
+target_link_libraries(emulated_server_test PRIVATE emulated_gpu test_server GTest::gtest_main)
+add_suite(gpu_server_emulated emulated_server_test)
