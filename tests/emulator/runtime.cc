@@ -2,7 +2,6 @@
 // the manual leaves undefined aborts. One process plays both the exporter and the importer.
 #include <cuda.h>
 #include <cuda_runtime.h>
-#include <sanitizer/asan_interface.h>
 
 #include <cstdio>
 #include <map>
@@ -10,6 +9,10 @@
 #include <mutex>
 #include <string_view>
 #include <utility>
+
+// Its header comes with each compiler's sanitizers, and clang-tidy is installed without them.
+// NOLINTNEXTLINE(readability-identifier-naming,bugprone-reserved-identifier)
+extern "C" void __asan_poison_memory_region(const volatile void* memory, size_t bytes);
 
 namespace emulator {
 
