@@ -37,14 +37,14 @@ def test_sigterm_exits_zero_and_every_log_line_is_json(server, weights):
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(60) == 0
     lines = [json.loads(line) for line in server.log.read_text().splitlines()]
-    assert [line["event"] for line in lines] == ["ready", "call", "call", "draining"]
+    assert [line["event"] for line in lines] == ["ready", "call", "draining"]
     assert {
         "method": "Quantize",
         "code": "OK",
         "format": "mxfp4",
         "tensor": "fp32 [50,70]",
-    }.items() <= lines[2].items()
-    assert lines[2]["kernel_seconds"] > 0
+    }.items() <= lines[1].items()
+    assert lines[1]["kernel_seconds"] > 0
 
 
 def test_without_a_gpu_cuda_is_refused_and_auto_takes_the_cpu(start_server, monkeypatch):
