@@ -8,6 +8,7 @@
 #include "kernels/devices.h"
 #include "server/log.h"
 #include "server/server.h"
+#include "proto/tuning.h"
 
 namespace blockscale::server {
 namespace {
@@ -116,6 +117,7 @@ absl::Status Serve(Flags flags) {
 }  // namespace blockscale::server
 
 int main(int argc, char** argv) try {
+  blockscale::TuneProcess();
   CLI::App app("Serves quantize, dequantize and scaled GEMM over gRPC.", "blockscale-server");
   blockscale::server::Flags flags;
   AddFlags(app, flags);

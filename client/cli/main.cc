@@ -4,6 +4,7 @@
 
 #include "client/cli/recipe_flags.h"
 #include "client/cli/verbs.h"
+#include "proto/tuning.h"
 
 namespace blockscale::cli {
 namespace {
@@ -159,6 +160,7 @@ class CommandLine {
 }  // namespace blockscale::cli
 
 int main(int argc, char** argv) try {
+  blockscale::TuneProcess();
   return blockscale::cli::CommandLine().Run(argc, argv);
 } catch (const std::exception& error) {
   std::cerr << "blockscale: " << error.what() << "\n";

@@ -8,6 +8,7 @@
 #include "client/checkpoint/files.h"
 #include "client/load/command_line.h"
 #include "client/load/workload.h"
+#include "proto/tuning.h"
 
 namespace blockscale::load {
 namespace {
@@ -151,6 +152,7 @@ absl::Status WriteFile(const std::string& path, const std::string& text, bool re
 
 // The exit code.
 absl::StatusOr<int> Run(int argc, char** argv) try {
+  blockscale::TuneProcess();
   BS_ASSIGN_OR_RETURN(const CommandLine command, ParseCommandLine(argc, argv));
   if (command.exit_code) return *command.exit_code;
   const Flags& flags = command.flags;
@@ -178,6 +180,7 @@ absl::StatusOr<int> Run(int argc, char** argv) try {
 }  // namespace blockscale::load
 
 int main(int argc, char** argv) {
+  blockscale::TuneProcess();
   const absl::StatusOr<int> code = blockscale::load::Run(argc, argv);
   if (!code.ok()) std::cerr << "blockscale-load: " << code.status().message() << "\n";
   return code.value_or(blockscale::load::kCannotRun);
