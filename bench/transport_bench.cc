@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "bench/transport/echo.h"
 #include "bench/transport/rows.h"
+#include "proto/tuning.h"
 
 namespace blockscale::transport {
 namespace {
@@ -72,6 +73,7 @@ void RegisterAll(const Setup& setup) {
 
 int main(int argc, char** argv) {
   using namespace blockscale::transport;  // NOLINT(google-build-using-namespace)
+  blockscale::TuneProcess();              // For the echo too.
   if (argc == 2 && std::string_view(argv[1]) == kEchoServerFlag) return ServeEcho();
   return blockscale::RunBenchmarks(argc, argv, RegisterAll) != 0 || any_failed ? 1 : 0;
 }

@@ -26,17 +26,14 @@ Admission::~Admission() {
   for (Queue& queue : queues_.values) queue.changed.notify_all();
 }
 
-absl::Status Admission::Submit(Job& job, int64_t bytes, Lane lane) {
+absl::Status Admission::Submit(Job& job, int64_t bytes, int64_t work) {
   if (bytes > limits_.call_budget_bytes) {
     return absl::OutOfRangeError(absl::StrCat("the call needs ", bytes,
                                               " bytes, and the budget for all calls is ",
                                               limits_.call_budget_bytes, "; cut it into bands"));
   }
-  std::unique_ptr<Stream> here;
-  if (lane == Lane::kSmall && backend_.info().shares_host_memory) {
-    BS_ASSIGN_OR_RETURN(here, backend_.NewStream());
-  }
-  Queue& queue = queues_[lane];
+  const bool small = work <= limits_.small_call_bytes;
+  Queue& queue = queues_[small ? Lane::kSmall : Lane::kLarge];
   std::unique_lock lock(mutex_);
   if (queue.running + std::ssize(queue.jobs) >= limits_.workers + limits_.max_queued_calls) {
     return absl::ResourceExhaustedError(
@@ -48,14 +45,30 @@ absl::Status Admission::Submit(Job& job, int64_t bytes, Lane lane) {
                      limits_.call_budget_bytes, " are in use; retry later"));
   }
   bytes_ += bytes;
-  if (here == nullptr) queue.jobs.push_back(&job);
-  lock.unlock();
-  if (here == nullptr) {
+  // A band may borrow one gRPC thread, in whose cache it lies; the others serve small calls.
+  constexpr int64_t kBandsPerSmallCall = 32;
+  const bool band = !small && work <= kBandsPerSmallCall * limits_.small_call_bytes &&
+                    !band_on_caller_ && queue.jobs.empty() && queue.running < limits_.workers;
+  if (!backend_.info().shares_host_memory || !(small || band)) {
+    queue.jobs.push_back(&job);
+    lock.unlock();
     queue.changed.notify_one();
-  } else {
-    job.Work(*here);
-    job.Done();
+    return absl::OkStatus();
   }
+  if (band) {
+    band_on_caller_ = true;
+    ++queue.running;
+  }
+  lock.unlock();
+  job.Work(*backend_.NewStream().value());  // A host stream holds nothing.
+  if (band) {
+    lock.lock();
+    band_on_caller_ = false;
+    --queue.running;
+    if (!queue.jobs.empty()) queue.changed.notify_one();
+    lock.unlock();
+  }
+  job.Done();
   return absl::OkStatus();
 }
 
@@ -83,7 +96,8 @@ Admission::Counts Admission::counts() const {
 void Admission::Serve(Queue& queue, Stream& stream) {
   for (;;) {
     std::unique_lock lock(mutex_);
-    queue.changed.wait(lock, [&] { return stopping_ || !queue.jobs.empty(); });
+    queue.changed.wait(
+        lock, [&] { return queue.jobs.empty() ? stopping_ : queue.running < limits_.workers; });
     if (queue.jobs.empty()) return;
     Job* const job = queue.jobs.front();
     queue.jobs.pop_front();

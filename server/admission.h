@@ -21,8 +21,6 @@ class Job {
   virtual void Done() = 0;
 };
 
-enum class Lane : uint8_t { kLarge, kSmall };
-
 class Admission {
  public:
   static absl::StatusOr<std::unique_ptr<Admission>> Start(Backend& backend, const Limits& limits);
@@ -31,9 +29,9 @@ class Admission {
   ~Admission();
 
   // Queues a job that needs `bytes` of memory, or refuses it at once. The bytes of an accepted job
-  // stay in the budget until Release. On the CPU, a small job is done before this returns: it takes
-  // less time than waking a worker would.
-  absl::Status Submit(Job& job, int64_t bytes, Lane lane);
+  // stay in the budget until Release. `work` is as in Operation. On the CPU a short job may be done
+  // before this returns: it takes about as long as waking a worker would.
+  absl::Status Submit(Job& job, int64_t bytes, int64_t work);
   void Release(int64_t bytes);
   // Returns whether the job was still queued. If so, it will not run.
   bool Withdraw(Job& job);
@@ -46,6 +44,7 @@ class Admission {
   Counts counts() const;
 
  private:
+  enum class Lane : uint8_t { kLarge, kSmall };
   struct Queue {
     std::list<Job*> jobs;
     std::condition_variable changed;
@@ -60,6 +59,7 @@ class Admission {
   mutable std::mutex mutex_;
   EnumArray<Lane, Queue, 2> queues_;
   int64_t bytes_ = 0;
+  bool band_on_caller_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;
 };

@@ -49,9 +49,9 @@ class Call : public Reactor, public Job {
       // The request is there twice while it is being staged.
       charge_ = 2 * record_.request_bytes + io_->inbound().message_bytes() +
                 operation_->reply_bytes + scratch;
-      const bool small = std::max({operation_->work, record_.request_bytes, operation_->reply_bytes,
-                                   scratch}) <= environment_.limits.small_call_bytes;
-      status = admission_.Submit(*this, charge_, small ? Lane::kSmall : Lane::kLarge);
+      const int64_t work =
+          std::max({operation_->work, record_.request_bytes, operation_->reply_bytes, scratch});
+      status = admission_.Submit(*this, charge_, work);
       if (status.ok()) return;  // It is done, or a worker owns it.
       charge_ = 0;
       if (absl::IsResourceExhausted(status)) context_.AddTrailingMetadata(kRetryTrailer, "10");
@@ -84,11 +84,16 @@ class Call : public Reactor, public Job {
     messages_.reset();
     record_.seconds = SecondsBetween(start_, Clock::now());
     metrics_.Count(record_);
-    LogCall(record_);
-    const absl::Status status = record_.status;
-    if (status.ok()) return StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
-    context_.AddTrailingMetadata(kInstanceTrailer, environment_.names.instance());
-    Finish({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
+    // Finishing may delete this, and the client need not wait for the log.
+    const CallRecord record = std::move(record_);
+    if (record.status.ok()) {
+      StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
+    } else {
+      context_.AddTrailingMetadata(kInstanceTrailer, environment_.names.instance());
+      Finish({static_cast<grpc::StatusCode>(record.status.code()),
+              std::string(record.status.message())});
+    }
+    LogCall(record);
   }
 
   // gRPC calls this at the deadline too.

@@ -6,9 +6,9 @@
 #include <iostream>
 
 #include "kernels/devices.h"
+#include "proto/tuning.h"
 #include "server/log.h"
 #include "server/server.h"
-#include "proto/tuning.h"
 
 namespace blockscale::server {
 namespace {

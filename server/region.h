@@ -9,6 +9,8 @@ namespace blockscale::server {
 // Valid for as long as it is held, whatever its client does.
 struct Region {
   std::span<uint8_t> bytes;
+  // Closed last, which tells the client that it may free the memory.
+  std::shared_ptr<const Descriptor> socket;
   std::shared_ptr<void> charge;
   std::shared_ptr<void> mapping;
   std::shared_ptr<void> pin;

@@ -44,7 +44,7 @@ void Regions::Serve() {
   for (;;) {
     std::vector<pollfd> polled{{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
     std::unique_lock lock(mutex_);
-    for (const auto& [name, entry] : entries_) polled.push_back({entry.socket.get(), POLLIN});
+    for (const auto& [name, entry] : entries_) polled.push_back({entry.socket->get(), POLLIN});
     const bool any_unattached = CountOf(std::nullopt) > 0;
     lock.unlock();
     poll(polled.data(), polled.size(), any_unattached ? 1000 : -1);
@@ -74,14 +74,14 @@ void Regions::Accept() {
       return std::pair(named.second.client.has_value(), named.second.connected);
     }));
   }
-  entries_[names_.New()].socket = std::move(socket);
+  entries_[names_.New()].socket = std::make_shared<const Descriptor>(std::move(socket));
 }
 
 bool Regions::TakeOffer(const std::string& name, Entry& entry) {
-  std::optional<Descriptor> file = ReceiveOffer(entry.socket.get());
+  std::optional<Descriptor> file = ReceiveOffer(entry.socket->get());
   if (!file || std::exchange(entry.offered, true)) return false;
   entry.file = *std::move(file);
-  return send(entry.socket.get(), name.data(), name.size(), MSG_NOSIGNAL) > 0;
+  return send(entry.socket->get(), name.data(), name.size(), MSG_NOSIGNAL) > 0;
 }
 
 int64_t Regions::CountOf(const std::optional<std::string>& client) const {
@@ -125,10 +125,12 @@ absl::StatusOr<int64_t> Regions::Attach(const std::string& client, const std::st
     return Invalid("a region takes either a memfd on its socket or gpu_memory");
   found->second.client = client;
   const Descriptor file = std::move(found->second.file);
+  const std::shared_ptr<const Descriptor> socket = found->second.socket;
   lock.unlock();
 
   BS_ASSIGN_OR_RETURN(Region made,
                       gpu ? ImportRegion(backend_, gpu->handles, gpu->length) : Map(file));
+  made.socket = socket;
   const auto region = std::make_shared<const Region>(std::move(made));
   const std::scoped_lock again(mutex_);
   found = entries_.find(name);

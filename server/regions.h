@@ -43,7 +43,7 @@ class Regions {
   using Clock = std::chrono::steady_clock;
 
   struct Entry {
-    Descriptor socket;
+    std::shared_ptr<const Descriptor> socket;
     Clock::time_point connected = Clock::now();
     bool offered = false;
     Descriptor file;                    // From the offer until Attach.

@@ -24,23 +24,40 @@ absl::StatusOr<Buffer> Store::AllocatePack(int64_t bytes) {
                 memory.get());
 }
 
-void Store::DropPacks() {
+void Store::DropPacksAndSpares() {
   std::vector<std::shared_ptr<const Resident>> tensors;
   std::unique_lock lock(mutex_);
-  for (const auto& [handle, entry] : entries_) {
+  for (auto& [handle, entry] : entries_) {
+    if (entry.spare != nullptr) tensors.push_back(std::move(entry.spare));
     if (entry.tensor != nullptr) tensors.push_back(entry.tensor);
   }
   lock.unlock();
   for (const auto& tensor : tensors) tensor->packs->Clear();
 }
 
-absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec) {
+std::shared_ptr<const Resident> Store::TakeSpare(const std::string& handle) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(handle);
+  return found == entries_.end() ? nullptr : std::move(found->second.spare);
+}
+
+absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec,
+                                                          const std::string& handle) {
   const int64_t bytes = spec.TotalBytes() + kEntryBytes;
   auto tensor = std::make_shared<Resident>();
+  tensor->spec = spec;
+  tensor->generation = ++generations_;
+  tensor->packs = std::make_unique<TensorPacks>(std::bind_front(&Store::AllocatePack, this));
+  // Nobody can come by a spare any more, so if no call has it now, none will.
+  if (const auto spare = TakeSpare(handle); spare.use_count() == 1) {
+    tensor->parts = spare->parts;
+    tensor->charge = spare->charge;
+    return tensor;
+  }
   tensor->charge = Charge(bytes);
   if (tensor->charge == nullptr && bytes <= limits_.resident_budget_bytes) {
     DropExpired();
-    DropPacks();
+    DropPacksAndSpares();
     tensor->charge = Charge(bytes);
   }
   if (tensor->charge == nullptr) {
@@ -48,9 +65,6 @@ absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec
         absl::StrCat("a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(),
                      " of the budget of ", limits_.resident_budget_bytes, " are in use"));
   }
-  tensor->spec = spec;
-  tensor->generation = ++generations_;
-  tensor->packs = std::make_unique<TensorPacks>(std::bind_front(&Store::AllocatePack, this));
   const PerPart<int64_t> sizes = spec.PartBytes();
   for (const Part part : kParts) {
     BS_ASSIGN_OR_RETURN(tensor->parts[part], backend_.Allocate(sizes[part]));
@@ -95,6 +109,11 @@ absl::Status Store::Replace(const std::string& handle, std::shared_ptr<const Res
   if (basis != nullptr && entry->tensor.get() != basis)
     return absl::AbortedError("another call replaced the tensor after this one read it");
   old = std::exchange(*entry, {std::move(tensor), nullptr, entry->last_use});
+  constexpr int64_t kWorthKeeping = int64_t{16} << 20;
+  if (old.tensor != nullptr && old.tensor->spec.TotalBytes() >= kWorthKeeping) {
+    entry->spare = std::move(old.tensor);
+    entry->replaced = entry->last_use;
+  }
   return absl::OkStatus();
 }
 
@@ -130,6 +149,8 @@ void Store::DropExpired() {
       old.push_back(std::move(entry->second));
       entry = entries_.erase(entry);
     } else {
+      if (entry->second.spare != nullptr && now - entry->second.replaced > std::chrono::seconds(2))
+        old.push_back({.spare = std::move(entry->second.spare)});
       ++entry;
     }
   }

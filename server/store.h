@@ -43,8 +43,9 @@ class Store {
       : backend_(backend), names_(names), limits_(limits) {}
 
   // Uninitialised memory, charged to the budget until the last pointer to it is dropped. Packs give
-  // way to it.
-  absl::StatusOr<std::shared_ptr<Resident>> Allocate(const TensorSpec& spec);
+  // way to it. If it is to replace a tensor, `handle` names that.
+  absl::StatusOr<std::shared_ptr<Resident>> Allocate(const TensorSpec& spec,
+                                                     const std::string& handle = "");
 
   // These return a new handle.
   std::string Add(std::shared_ptr<const Resident> tensor);
@@ -65,11 +66,15 @@ class Store {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Holds one of the two.
+  // Holds a tensor or an upload.
   struct Entry {
     std::shared_ptr<const Resident> tensor;
     std::shared_ptr<Upload> upload;
     Clock::time_point last_use;
+    // The version before `tensor`, kept briefly for the next update to write over: faulting in
+    // fresh pages takes half as long as the kernel.
+    std::shared_ptr<const Resident> spare;
+    Clock::time_point replaced;
   };
 
   std::string Insert(Entry entry);
@@ -78,7 +83,8 @@ class Store {
   // Null if the budget has no room.
   std::shared_ptr<void> Charge(int64_t bytes);
   absl::StatusOr<Buffer> AllocatePack(int64_t bytes);
-  void DropPacks();
+  std::shared_ptr<const Resident> TakeSpare(const std::string& handle);
+  void DropPacksAndSpares();
 
   Backend& backend_;
   const Names& names_;

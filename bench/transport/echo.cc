@@ -3,7 +3,6 @@
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
-#include <malloc.h>
 
 #include <deque>
 #include <iostream>
@@ -119,9 +118,6 @@ class Lane : grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
 }  // namespace
 
 int ServeEcho() {
-  // By default malloc returns gRPC's read buffers to the system, and faults them in again.
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
   EchoService service;
   int port = 0;
   grpc::ServerBuilder builder;

@@ -30,7 +30,7 @@ std::vector<EchoTrial> FastestEchoes(const std::string& address, ByteSpan bytes)
   std::vector<EchoTrial> trials;
   std::vector<std::function<void()>> works;
   for (const bool streaming : {false, true}) {
-    for (const int64_t chunk_bytes : {256 << 10, 1 << 20, 4 << 20}) {
+    for (const int64_t chunk_bytes : {256 << 10, 1 << 20, 2 << 20, 4 << 20}) {
       for (const int connections : {1, 2, 4, 8}) {
         const EchoPlan plan{streaming, chunk_bytes, connections};
         trials.push_back({plan, NewEcho(address, plan)});

@@ -18,8 +18,9 @@ namespace blockscale {
 class Connection;
 
 struct ClientOptions {
-  // The most payload in one request or reply, unless a recipe's smallest band is larger.
-  int64_t band_bytes = int64_t{1} << 20;
+  // The most payload in one request or reply, unless a recipe's smallest band is larger. A
+  // GEMM's bands may have up to twice as much, within 3.5 MiB.
+  int64_t band_bytes = int64_t{2} << 20;
   // For each call and server.
   int bands_in_flight = 4;
   // For each RPC, retries included.

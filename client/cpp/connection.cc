@@ -41,6 +41,8 @@ struct Connection::Shared {
   const ClientOptions options;
   std::unique_ptr<Servers> servers;
   SharedRegions regions;
+  std::mutex specs_mutex;
+  std::map<std::string, TensorSpec> specs;
   std::mutex progress_mutex;
   std::counting_semaphore<> async_places{256};
 };
@@ -153,6 +155,19 @@ int64_t Connection::BandBytesFor(const std::vector<ByteSpan>& buffers) const {
   }
   // A global scale or a bias may still come in the message.
   return any_shared && unshared <= band_bytes() ? Larger(limit, band_bytes()) : band_bytes();
+}
+
+absl::StatusOr<TensorSpec> Connection::SpecOf(
+    const std::string& handle, const std::function<absl::StatusOr<TensorSpec>()>& ask) const {
+  constexpr size_t kMostSpecs = 1 << 14;
+  std::map<std::string, TensorSpec>& specs = shared_->specs;
+  std::unique_lock lock(shared_->specs_mutex);
+  if (const auto found = specs.find(handle); found != specs.end()) return found->second;
+  lock.unlock();
+  BS_ASSIGN_OR_RETURN(const TensorSpec spec, ask());
+  lock.lock();
+  if (specs.size() == kMostSpecs) specs.clear();
+  return specs[handle] = spec;
 }
 
 bool Connection::InGpu(ByteSpan bytes) const {

@@ -34,6 +34,10 @@ class Connection {
   int64_t BandBytesFor(const std::vector<ByteSpan>& buffers) const;
   bool InGpu(ByteSpan bytes) const;
 
+  // A handle's spec never changes, so the latest are remembered.
+  absl::StatusOr<TensorSpec> SpecOf(const std::string& handle,
+                                    const std::function<absl::StatusOr<TensorSpec>()>& ask) const;
+
   const ClientOptions& options() const;
   int64_t band_bytes() const { return options().band_bytes; }
   SharedRegions& regions() const;

@@ -103,7 +103,7 @@ class BandedGemm {
   int64_t BandBytes(const std::vector<TensorRef>& b) const {
     // Bands of a GEMM are tall, so they may be larger than others; all servers take 4 MiB.
     const int64_t band = connection_.band_bytes();
-    const int64_t in_messages = Larger(band, Smaller(4 * band, int64_t{7} << 19));
+    const int64_t in_messages = Larger(band, Smaller(2 * band, int64_t{7} << 19));
     // The server can write only a packed output that it does not read.
     if (ReadsItsOutput() || output_.Pitch() != output_.spec.RowBytes()) return in_messages;
     std::vector<ByteSpan> buffers = Inputs(b);
@@ -238,11 +238,15 @@ absl::Status Client::GemmResident(const TensorRef& a, const std::vector<std::str
                                   const GemmSettings& settings, std::span<uint8_t> output) const {
   if (b.empty()) return Invalid("there is no b");
   // The server checks that the other experts are like the first.
-  BS_ASSIGN_OR_RETURN(const Description first,
-                      Within("b", DescribeResident(*connection_, b.front())));
+  const auto describe = [&]() -> absl::StatusOr<TensorSpec> {
+    BS_ASSIGN_OR_RETURN(const Description described, DescribeResident(*connection_, b.front()));
+    return described.spec;
+  };
+  BS_ASSIGN_OR_RETURN(const TensorSpec first,
+                      Within("b", connection_->SpecOf(b.front(), describe)));
   BS_ASSIGN_OR_RETURN(
       const TensorSpec target,
-      PlanGemm(settings.SpecsWith(a.spec, std::vector(b.size(), first.spec)), settings.options));
+      PlanGemm(settings.SpecsWith(a.spec, std::vector(b.size(), first)), settings.options));
   BS_RETURN_IF_ERROR(CheckInputs(a, settings, target, output));
   return BandedGemm(*this, *connection_, a, settings, target, output).Run({.handles = b});
 }

@@ -52,7 +52,7 @@ v1::Slice Transfer::SliceOf(std::shared_ptr<const SharedRegion> region, ByteSpan
 
 absl::StatusOr<std::span<uint8_t>> Transfer::FromSlot(int64_t bytes) {
   if (!connection_.options().shared_memory ||
-      (slot_ == nullptr && bytes <= Smaller(kSmallBytes, connection_.band_bytes() / 16)))
+      (slot_ == nullptr && bytes <= Smaller(kSmallBytes, connection_.band_bytes() / 32)))
     return std::span<uint8_t>();
   if (slot_ == nullptr) {
     // A band each way, and room to align their parts.

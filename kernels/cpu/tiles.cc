@@ -36,7 +36,8 @@ absl::Status ForEachTile(const Stream& stream, Extent matrix, Extent tile, TileO
 Extent StreamingTile(Extent matrix) {
   // A band is done before other threads have woken, and they would then spin on the cores that
   // move the next one.
-  if (matrix.rows * matrix.columns <= int64_t{1} << 20) return {matrix.rows, RoundUp(matrix.columns, 128)};
+  if (matrix.rows * matrix.columns <= int64_t{1} << 20)
+    return {matrix.rows, RoundUp(matrix.columns, 128)};
   constexpr int64_t kElements = int64_t{1} << 17;
   const int64_t columns = Smaller(RoundUp(matrix.columns, 128), kElements);
   return {kElements / columns, columns};

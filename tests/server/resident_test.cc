@@ -124,6 +124,23 @@ TEST_F(Residents, AHandleWorksOnlyWhereAndAsItWasMade) {
   EXPECT_THAT(server_.Call(&Stub::Dequantize, request), RefusedFor("not of a quantized tensor"));
 }
 
+TEST(Updates, OfALargeTensorReuseItsOldMemoryUntilTheRoomIsNeeded) {
+  TestServer server({.resident_budget_bytes = 40 << 20});
+  const Client client = server.NewClient();
+  std::string output;
+  for (const float value : {1.0F, 2.0F, 3.0F}) {
+    const std::string input = Must(client.Upload(RefOf(
+        Must(Reference().Quantize(Constant({2048, 2048}, value), RecipeOf("format=mxfp4"))))));
+    output = Must(client.DequantizeResident(input, DType::kFp32, output));
+    Must(client.Release(input));
+    EXPECT_TRUE(Same(Must(client.Download(output)).parts[Part::kData],
+                     Constant({2048, 2048}, value, DType::kFp32).bytes));
+  }
+  EXPECT_GT(Must(client.DescribeServer()).resident_bytes(), 32 << 20);
+  Must(client.Upload(RefOf(Constant({2048, 4096}, 0))));
+  EXPECT_LT(Must(client.DescribeServer()).resident_bytes(), 33 << 20);
+}
+
 TEST(Expiry, AnUnusedTensorIsFreed) {
   TestServer server({.resident_ttl = std::chrono::milliseconds(20)});
   const Client client = server.NewClient();
