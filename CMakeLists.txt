@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(blockscale VERSION 0.1.0 LANGUAGES C CXX)
 
 option(BLOCKSCALE_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(BLOCKSCALE_INSTALL "Add the rules that install and package" ${PROJECT_IS_TOP_LEVEL})
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -19,6 +20,20 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
+
+# The names that other projects link, whether they find this one installed or build it themselves.
+function(publish name target)
+  add_library(blockscale::${name} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(${target} INTERFACE cxx_std_20)
+endfunction()
+publish(client blockscale_client)
+publish(kernels blockscale_devices)
+
+if(BLOCKSCALE_INSTALL)
+  include(cmake/install.cmake)
+  include(cmake/debian.cmake)
+endif()
 if(BLOCKSCALE_TESTS)
   enable_testing()
   add_subdirectory(tests)

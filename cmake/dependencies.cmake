@@ -9,8 +9,10 @@ find_package(spdlog CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
 # Protobuf's own package is right for current releases; Debian 12 ships none.
+set(protobuf_search_mode CONFIG)
 find_package(Protobuf CONFIG QUIET)
 if(NOT Protobuf_FOUND)
+  set(protobuf_search_mode MODULE)
   find_package(Protobuf MODULE REQUIRED)
 endif()
 find_package(gRPC CONFIG REQUIRED)

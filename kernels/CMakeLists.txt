@@ -3,7 +3,7 @@ add_library(blockscale_format
   format/maxima.cc format/option_text.cc format/options.cc format/peers.cc
   format/scale_layout.cc format/shape.cc format/shard.cc format/status.cc format/storage.cc
   format/tensor.cc)
-target_include_directories(blockscale_format PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(blockscale_format PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 # The byte contract rounds after every operation, and the rules are inline.
 target_compile_options(blockscale_format PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 target_link_libraries(blockscale_format PUBLIC absl::status absl::statusor absl::strings)

@@ -11,7 +11,7 @@ add_custom_command(
   VERBATIM)
 
 add_library(blockscale_proto region_socket.cc translate.cc wire.cc ${sources})
-target_include_directories(blockscale_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(blockscale_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(blockscale_proto PUBLIC blockscale_format absl::synchronization gRPC::grpc++ protobuf::libprotobuf)
 target_compile_definitions(blockscale_proto PUBLIC BLOCKSCALE_VERSION="${PROJECT_VERSION}")
 

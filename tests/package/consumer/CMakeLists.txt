@@ -1,0 +1,20 @@
+# A project of someone else's. It takes blockscale from -DGIT_URL if that is set, or else installed.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+if(GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(blockscale GIT_REPOSITORY ${GIT_URL} GIT_TAG ${GIT_TAG})
+  FetchContent_MakeAvailable(blockscale)
+else()
+  find_package(blockscale 0.1 REQUIRED COMPONENTS ${PARTS})
+endif()
+
+if(TARGET blockscale::client)
+  add_executable(remote remote.cc)
+  target_link_libraries(remote PRIVATE blockscale::client)
+endif()
+if(TARGET blockscale::kernels)
+  add_executable(local local.cc)
+  target_link_libraries(local PRIVATE blockscale::kernels)
+endif()
