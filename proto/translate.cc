@@ -149,6 +149,20 @@ void WriteLayouts(const TensorSpec& spec, pb::RepeatedPtrField<v1::PartLayout>* 
   }
 }
 
+void WritePlacements(const PerPart<Placement>& placements,
+                     pb::RepeatedPtrField<v1::Placement>* messages) {
+  for (const Part part : kParts) {
+    const Placement& placement = placements[part];
+    if (placement.bytes() == 0) continue;
+    v1::Placement& message = *messages->Add();
+    message.set_part(WriteEnum<v1::Part>(part));
+    message.set_offset(placement.offset);
+    message.set_pitch(placement.pitch);
+    message.set_run_bytes(placement.run_bytes);
+    message.set_runs(placement.runs);
+  }
+}
+
 Maxima ReadMaxima(const v1::Maxima& message) {
   const auto read = [](const pb::RepeatedField<float>& field) {
     return std::vector(field.begin(), field.end());

@@ -68,6 +68,9 @@ void WriteSpec(const TensorSpec& spec, v1::QuantizedTensor* message);
 void WriteLayouts(const TensorSpec& spec,
                   google::protobuf::RepeatedPtrField<v1::PartLayout>* layouts);
 
+void WritePlacements(const PerPart<Placement>& placements,
+                     google::protobuf::RepeatedPtrField<v1::Placement>* messages);
+
 Maxima ReadMaxima(const v1::Maxima& message);
 void WriteMaxima(const Maxima& maxima, v1::Maxima* message);
 

@@ -11,8 +11,8 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
   absl::Status Plan() override {
     needs_worker = false;
     DescribeServer(*response_.mutable_server());
-    const bool asks_for_plan =
-        request_.has_recipe() || !request_.shape().empty() || request_.dtype() != 0;
+    const bool asks_for_plan = request_.has_recipe() || !request_.shape().empty() ||
+                               request_.dtype() != 0 || !request_.bands().empty();
     return asks_for_plan ? DescribePlan(*response_.mutable_plan()) : absl::OkStatus();
   }
 
@@ -77,6 +77,20 @@ class DescribeOperation : public OperationOn<v1::DescribeRequest, v1::DescribeRe
       peer.set_library(verdict.library);
       peer.set_accepts(verdict.accepts);
       peer.set_rule(verdict.rule);
+    }
+    return Within("bands", PlaceBands(output.spec, BandAlignment(recipe), plan));
+  }
+
+  absl::Status PlaceBands(const TensorSpec& whole, Extent alignment, v1::Plan& plan) const {
+    constexpr int kMostBands = 1024;
+    if (request_.bands_size() > kMostBands)
+      return Invalid("there are ", request_.bands_size(), "; the limit is ", kMostBands);
+    for (const v1::DescribeRequest::Rectangle& asked : request_.bands()) {
+      const Band band{asked.row(), asked.column(), {asked.rows(), asked.columns()}};
+      if (band.extent.rows < 0 || band.extent.columns < 0)
+        return Invalid("one has ", asked.rows(), " rows and ", asked.columns(), " columns");
+      BS_RETURN_IF_ERROR(CheckBand(band, whole.extent(), alignment));
+      WritePlacements(PlaceBand(whole, band), plan.add_bands()->mutable_placements());
     }
     return absl::OkStatus();
   }
