@@ -1,5 +1,6 @@
 # Everything comes from the system; scripts/setup installs it on Debian and Ubuntu.
 find_package(Threads REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(absl CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 find_package(TBB CONFIG REQUIRED)

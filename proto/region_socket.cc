@@ -23,9 +23,7 @@ int AtName(int (*call)(int, const sockaddr*, socklen_t), const Descriptor& socke
               offsetof(sockaddr_un, sun_path) + name.size());
 }
 
-Descriptor NewSocket(int flags) {
-  return Descriptor(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0));
-}
+Descriptor NewSocket(int type) { return Descriptor(socket(AF_UNIX, type | SOCK_CLOEXEC, 0)); }
 
 // One byte, with room for one descriptor. The kernel closes any that do not fit.
 struct Envelope {
@@ -40,14 +38,14 @@ struct Envelope {
 
 }  // namespace
 
-absl::StatusOr<Descriptor> ListenForRegions(const std::string& name) {
+absl::StatusOr<Descriptor> ListenOnUnix(const std::string& name, int type) {
   // A killed server leaves its socket behind.
   if (struct stat file{}; stat(name.c_str(), &file) == 0 && S_ISSOCK(file.st_mode) &&
-                          AtName(connect, NewSocket(SOCK_NONBLOCK), name) != 0 &&
+                          AtName(connect, NewSocket(type | SOCK_NONBLOCK), name) != 0 &&
                           errno == ECONNREFUSED) {
     unlink(name.c_str());
   }
-  Descriptor listener = NewSocket(SOCK_NONBLOCK);
+  Descriptor listener = NewSocket(type);
   if (AtName(bind, listener, name) != 0 || listen(listener.get(), SOMAXCONN) != 0)
     return SystemError("listen on " + Quoted(name));
   return listener;
@@ -68,7 +66,7 @@ std::optional<Descriptor> ReceiveOffer(int socket) {
 }
 
 absl::StatusOr<Offered> OfferRegion(const std::string& name, int memory) {
-  Offered offered{NewSocket(0)};
+  Offered offered{NewSocket(SOCK_SEQPACKET)};
   const timeval patience{.tv_sec = 10};
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
     setsockopt(offered.socket.get(), SOL_SOCKET, option, &patience, sizeof patience);

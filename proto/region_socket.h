@@ -7,8 +7,9 @@
 
 namespace blockscale {
 
-// `name` is a path, or @ and an abstract name. The socket does not block.
-absl::StatusOr<Descriptor> ListenForRegions(const std::string& name);
+// `name` is a path, or @ and an abstract name. `type` is as for socket(); the side socket's is
+// SOCK_SEQPACKET.
+absl::StatusOr<Descriptor> ListenOnUnix(const std::string& name, int type);
 
 // Unset if the peer has hung up. The descriptor is not valid for an offer of GPU memory.
 std::optional<Descriptor> ReceiveOffer(int socket);

@@ -84,6 +84,9 @@ inline constexpr const char* kRetryTrailer = "grpc-retry-pushback-ms";
 // What Figures.instance says, for a call that failed.
 inline constexpr const char* kInstanceTrailer = "blockscale-instance";
 
+// The most bytes in the request, by which the server admits a call before it reads it.
+inline constexpr const char* kBytesHeader = "blockscale-bytes";
+
 inline constexpr int kMaxBatchItems = 4096;
 // Kernels use a slice where it is if its offset is a multiple of this.
 inline constexpr int kSliceAlignment = 16;

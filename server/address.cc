@@ -1,8 +1,6 @@
 #include "server/address.h"
 
 #include <arpa/inet.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -18,7 +16,7 @@ bool IsLoopback(const std::string& host) {
 
 }  // namespace
 
-absl::StatusOr<Address> Address::Parse(const std::string& text, bool insecure) {
+absl::StatusOr<Address> Address::Parse(const std::string& text, bool may_be_public) {
   if (absl::StartsWith(text, "unix:")) return Address{text};
   const size_t colon = text.rfind(':');
   Address address{text.substr(0, colon)};
@@ -29,21 +27,16 @@ absl::StatusOr<Address> Address::Parse(const std::string& text, bool insecure) {
   // One address, so that a port in use on it is an error and not a quiet move to IPv6.
   if (address.host == "localhost") address.host = "127.0.0.1";
   if (address.host.empty()) address.host = "0.0.0.0";
-  if (insecure || IsLoopback(address.host)) return address;
-  return Invalid(Quoted(text),
-                 " is not a loopback address, and the server has no TLS or authentication; pass "
-                 "--insecure to listen there anyway");
+  if (may_be_public || IsLoopback(address.host)) return address;
+  return Invalid(
+      Quoted(text),
+      " is not a loopback address, so it needs --tls-cert and --tls-key, with --tokens or "
+      "--tls-client-ca; or else --insecure");
 }
 
-bool Address::IsLiveUnixSocket() const {
-  if (!is_unix()) return false;
-  sockaddr_un name{.sun_family = AF_UNIX};
-  host.copy(name.sun_path, sizeof name.sun_path - 1, host.find(':') + 1);
-  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  const bool live =
-      connect(probe, reinterpret_cast<sockaddr*>(&name), sizeof name) == 0 || errno == EAGAIN;
-  close(probe);
-  return live;
+std::string Address::Path() const {
+  const std::string path = host.substr(host.starts_with("unix://") ? 7 : 5);
+  return path.starts_with('/') ? path : "./" + path;
 }
 
 }  // namespace blockscale::server

@@ -2,113 +2,216 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace blockscale::server {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+// gRPC's state for a call, and ours.
+constexpr int64_t kCallBytes = int64_t{48} << 10;
+
+template <typename... Pieces>
+absl::Status Busy(const Pieces&... pieces) {
+  return absl::ResourceExhaustedError(absl::StrCat(pieces..., "; retry later"));
+}
+
+// Once the lock is released.
+auto Refusing(const std::vector<Job*>& displaced) {
+  return absl::Cleanup([&displaced] {
+    for (Job* job : displaced)
+      job->Refuse(Busy("the server is full, and this client has more than its share of it"));
+  });
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Admission>> Admission::Start(Backend& backend,
                                                             const Limits& limits) {
   auto admission = std::make_unique<Admission>(backend, limits);
   for (int i = 0; i < limits.workers; ++i)
-    BS_RETURN_IF_ERROR(admission->AddWorker(admission->queues_[Lane::kLarge]));
+    BS_RETURN_IF_ERROR(admission->AddWorker(admission->large_));
   if (!backend.info().shares_host_memory)
-    BS_RETURN_IF_ERROR(admission->AddWorker(admission->queues_[Lane::kSmall]));
+    BS_RETURN_IF_ERROR(admission->AddWorker(admission->small_));
   return admission;
 }
 
-absl::Status Admission::AddWorker(Queue& queue) {
+absl::Status Admission::AddWorker(Lane& lane) {
   BS_ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, backend_.NewStream());
-  workers_.emplace_back([this, &queue, own = std::move(stream)] { Serve(queue, *own); });
+  workers_.emplace_back([this, &lane, own = std::move(stream)] { Serve(lane, *own); });
   return absl::OkStatus();
 }
 
 Admission::~Admission() {
   const std::scoped_lock lock(mutex_);
   stopping_ = true;
-  for (Queue& queue : queues_.values) queue.changed.notify_all();
+  large_.changed.notify_all();
+  small_.changed.notify_all();
 }
 
-absl::Status Admission::Submit(Job& job, int64_t bytes, int64_t work) {
-  if (bytes > limits_.call_budget_bytes) {
+void Admission::Charge(Job& job, int64_t bytes) {
+  const int64_t more = bytes - std::exchange(job.bytes, bytes);
+  job.share->bytes += more;
+  bytes_ += more;
+}
+
+void Admission::Displace(Lane& lane, Job& job, std::vector<Job*>& displaced) {
+  lane.queue.Remove(job);
+  Charge(job, 0);
+  displaced.push_back(&job);
+}
+
+absl::Status Admission::FindBytes(Job& job, int64_t bytes, bool small,
+                                  std::vector<Job*>& displaced) {
+  const int64_t budget = limits_.call_budget_bytes;
+  if (bytes > budget) {
     return absl::OutOfRangeError(absl::StrCat("the call needs ", bytes,
-                                              " bytes, and the budget for all calls is ",
-                                              limits_.call_budget_bytes, "; cut it into bands"));
+                                              " bytes, and the budget for all calls is ", budget,
+                                              "; cut it into bands"));
   }
-  const bool small = work <= limits_.small_call_bytes;
-  Queue& queue = queues_[small ? Lane::kSmall : Lane::kLarge];
-  std::unique_lock lock(mutex_);
-  if (queue.running + std::ssize(queue.jobs) >= limits_.workers + limits_.max_queued_calls) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the queue of ", limits_.max_queued_calls, " calls is full; retry later"));
+  // A client leaves room for others, and large calls for small ones, unless one call needs it all.
+  const int64_t own = job.share->bytes - job.bytes;
+  if (own > budget / 16 && own + bytes > budget / 8 * (small ? 7 : 6)) {
+    return Busy("the call needs ", bytes, " bytes, and this client has ", own, " of the budget of ",
+                budget);
   }
-  if (bytes > limits_.call_budget_bytes - bytes_) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the call needs ", bytes, " bytes, and ", bytes_, " of the budget of ",
-                     limits_.call_budget_bytes, " are in use; retry later"));
+  const int64_t room = small || bytes > budget / 2 ? budget : budget - budget / 16;
+  while (bytes_ - job.bytes + bytes > room) {
+    Job* const other =
+        large_.queue.NewestOfHeaviest([](const Share& share) { return share.bytes; });
+    if (other == nullptr || other->share->bytes - other->bytes < own + bytes) {
+      return Busy("the call needs ", bytes, " bytes, and ", bytes_ - job.bytes,
+                  " of the budget of ", budget, " are in use");
+    }
+    Displace(large_, *other, displaced);
   }
-  bytes_ += bytes;
+  Charge(job, bytes);
+  return absl::OkStatus();
+}
+
+bool Admission::Full(const Lane& lane) const {
+  return lane.running + lane.queue.size() >= limits_.workers + limits_.max_queued_calls;
+}
+
+absl::Status Admission::FindPlace(Lane& lane, const Job& job, std::vector<Job*>& displaced) {
+  if (!Full(lane)) return absl::OkStatus();
+  const auto queued = [&](const Share& share) { return lane.queue.SizeOf(share); };
+  Job* const other = lane.queue.NewestOfHeaviest(queued);
+  if (other == nullptr || queued(*other->share) <= queued(*job.share) + 1)
+    return Busy("the queue of ", limits_.max_queued_calls, " calls is full");
+  Displace(lane, *other, displaced);
+  return absl::OkStatus();
+}
+
+bool Admission::TooLate(const Job& job, double work_ahead) const {
+  // Estimates are rough, so they turn calls away only while others wait to take their place.
+  if (large_.queue.size() < 2 * limits_.workers || recent_work_ == 0) return false;
+  constexpr double kMargin = 1.5;
+  const Seconds needed(kMargin * (work_ahead / limits_.workers + job.work) * recent_seconds_ /
+                       recent_work_);
+  return needed > job.deadline - std::chrono::system_clock::now();
+}
+
+absl::Status Admission::Enter(Job& job, int64_t request_bytes) {
+  std::vector<Job*> displaced;
+  const auto refuse = Refusing(displaced);
+  const std::scoped_lock lock(mutex_);
+  job.share = &shares_[job.client];
+  ++job.share->calls;
+  const bool small = request_bytes <= limits_.small_call_bytes;
+  if (!small) BS_RETURN_IF_ERROR(FindPlace(large_, job, displaced));
+  return FindBytes(job, kCallBytes + 2 * request_bytes, small, displaced);
+}
+
+absl::Status Admission::Submit(Job& job, const Demand& demand) {
+  const auto small_work = static_cast<double>(limits_.small_call_bytes);
+  const bool small = !demand.may_wait && demand.work <= small_work;
+  Lane& lane = small ? small_ : large_;
+  std::vector<Job*> displaced;
+  const auto refuse = Refusing(displaced);
+  Lock lock(mutex_);
+  job.work = demand.work + kCallBytes;
+  if (!small && TooLate(job, large_.queue.WorkAhead(job)))
+    return Busy("the queue is too long for the call's deadline");
+  BS_RETURN_IF_ERROR(FindPlace(lane, job, displaced));
+  BS_RETURN_IF_ERROR(FindBytes(job, kCallBytes + demand.bytes, small, displaced));
+
   // A band may borrow one gRPC thread, in whose cache it lies; the others serve small calls.
-  constexpr int64_t kBandsPerSmallCall = 32;
-  const bool band = !small && work <= kBandsPerSmallCall * limits_.small_call_bytes &&
-                    !band_on_caller_ && queue.jobs.empty() && queue.running < limits_.workers;
+  constexpr int kSmallCallsPerBand = 32;
+  const bool band = !small && !demand.may_wait && demand.work <= kSmallCallsPerBand * small_work &&
+                    !band_on_caller_ && lane.queue.size() == 0 && lane.running < limits_.workers;
   if (!backend_.info().shares_host_memory || !(small || band)) {
-    queue.jobs.push_back(&job);
+    lane.queue.Push(job);
     lock.unlock();
-    queue.changed.notify_one();
+    lane.changed.notify_one();
     return absl::OkStatus();
   }
-  if (band) {
-    band_on_caller_ = true;
-    ++queue.running;
-  }
+  band_on_caller_ = band_on_caller_ || band;
+  Run(lock, lane, job, *backend_.NewStream().value());  // A host stream holds nothing.
+  band_on_caller_ = band_on_caller_ && !band;
+  if (lane.queue.size() != 0) lane.changed.notify_one();
   lock.unlock();
-  job.Work(*backend_.NewStream().value());  // A host stream holds nothing.
-  if (band) {
-    lock.lock();
-    band_on_caller_ = false;
-    --queue.running;
-    if (!queue.jobs.empty()) queue.changed.notify_one();
-    lock.unlock();
-  }
   job.Done();
   return absl::OkStatus();
 }
 
-void Admission::Release(int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
-  bytes_ -= bytes;
+void Admission::Run(Lock& lock, Lane& lane, Job& job, Stream& stream) {
+  ++lane.running;
+  lock.unlock();
+  const auto start = std::chrono::steady_clock::now();
+  job.Work(stream);
+  const Seconds took = std::chrono::steady_clock::now() - start;
+  lock.lock();
+  --lane.running;
+  if (&lane == &small_) return;
+  constexpr double kWeight = 1.0 / 32;
+  recent_seconds_ += kWeight * (took.count() - recent_seconds_);
+  recent_work_ += kWeight * (job.work - recent_work_);
+}
+
+void Admission::Serve(Lane& lane, Stream& stream) {
+  for (;;) {
+    Lock lock(mutex_);
+    lane.changed.wait(
+        lock, [&] { return lane.queue.size() == 0 ? stopping_ : lane.running < limits_.workers; });
+    if (lane.queue.size() == 0) return;
+    Job& job = lane.queue.Pop();
+    const bool late = &lane == &large_ && TooLate(job, 0);
+    if (!late) Run(lock, lane, job, stream);
+    if (stopping_) lane.changed.notify_all();
+    lock.unlock();
+    if (late) {
+      job.Refuse(absl::DeadlineExceededError("the call waited until too close to its deadline"));
+    } else {
+      job.Done();
+    }
+  }
 }
 
 bool Admission::Withdraw(Job& job) {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::any_of(queues_.values,
-                             [&](Queue& queue) { return queue.jobs.remove(&job) != 0; });
+  return large_.queue.Remove(job) || small_.queue.Remove(job);
+}
+
+void Admission::Leave(Job& job) {
+  const std::scoped_lock lock(mutex_);
+  if (job.share == nullptr) return;
+  Charge(job, 0);
+  if (--job.share->calls == 0) shares_.erase(job.client);
+}
+
+std::chrono::milliseconds Admission::RetryHint() const {
+  const std::scoped_lock lock(mutex_);
+  // A quarter of the queue's length: by then there is room, and the workers have not run dry.
+  const double seconds =
+      recent_seconds_ * static_cast<double>(large_.queue.size()) / limits_.workers / 4;
+  return std::chrono::milliseconds(static_cast<int>(std::clamp(1000 * seconds, 5.0, 1000.0)));
 }
 
 Admission::Counts Admission::counts() const {
   const std::scoped_lock lock(mutex_);
-  Counts counts{.bytes = bytes_};
-  for (const Queue& queue : queues_.values) {
-    counts.running += queue.running;
-    counts.queued += std::ssize(queue.jobs);
-  }
-  return counts;
-}
-
-void Admission::Serve(Queue& queue, Stream& stream) {
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    queue.changed.wait(
-        lock, [&] { return queue.jobs.empty() ? stopping_ : queue.running < limits_.workers; });
-    if (queue.jobs.empty()) return;
-    Job* const job = queue.jobs.front();
-    queue.jobs.pop_front();
-    ++queue.running;
-    lock.unlock();
-    job->Work(stream);
-    lock.lock();
-    --queue.running;
-    lock.unlock();
-    job->Done();
-  }
+  return {large_.running + small_.running, large_.queue.size() + small_.queue.size(), bytes_};
 }
 
 }  // namespace blockscale::server

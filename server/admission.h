@@ -1,26 +1,24 @@
-// A bounded queue in front of the workers, each of which has a stream of its own, and a lane by
-// which small calls pass it.
+// What the server takes on: a byte budget and a bounded, fair queue in front of the workers, and a
+// lane by which small calls pass that queue. docs/limits.md gives the rules.
 #pragma once
 
 #include <condition_variable>
-#include <list>
 #include <mutex>
 #include <thread>
 
-#include "kernels/backend.h"
-#include "kernels/format/storage.h"
+#include "server/fair_queue.h"
 #include "server/limits.h"
 
 namespace blockscale::server {
 
-class Job {
- public:
-  virtual ~Job() = default;
-  virtual void Work(Stream& stream) = 0;
-  // After Work. The queue does not touch the job again.
-  virtual void Done() = 0;
+// What a planned call asks for.
+struct Demand {
+  int64_t bytes = 0;
+  double work = 0;        // As in Operation.
+  bool may_wait = false;  // For something other than its own work.
 };
 
+// Thread-safe. RESOURCE_EXHAUSTED always means busy.
 class Admission {
  public:
   static absl::StatusOr<std::unique_ptr<Admission>> Start(Backend& backend, const Limits& limits);
@@ -28,13 +26,19 @@ class Admission {
   // Finishes the jobs that it has taken.
   ~Admission();
 
-  // Queues a job that needs `bytes` of memory, or refuses it at once. The bytes of an accepted job
-  // stay in the budget until Release. `work` is as in Operation. On the CPU a short job may be done
-  // before this returns: it takes about as long as waking a worker would.
-  absl::Status Submit(Job& job, int64_t bytes, int64_t work);
-  void Release(int64_t bytes);
+  // Before the request is read, with its size if that is known and otherwise 0. Whatever this
+  // returns, Leave must follow.
+  absl::Status Enter(Job& job, int64_t request_bytes);
+  // Queues the job or refuses it at once. On the CPU a short job may be done before this returns:
+  // it takes about as long as waking a worker would.
+  absl::Status Submit(Job& job, const Demand& demand);
   // Returns whether the job was still queued. If so, it will not run.
   bool Withdraw(Job& job);
+  // Returns the job's bytes to the budget.
+  void Leave(Job& job);
+
+  // How long a refused client should wait.
+  std::chrono::milliseconds RetryHint() const;
 
   struct Counts {
     int64_t running = 0;
@@ -44,21 +48,36 @@ class Admission {
   Counts counts() const;
 
  private:
-  enum class Lane : uint8_t { kLarge, kSmall };
-  struct Queue {
-    std::list<Job*> jobs;
+  struct Lane {
+    FairQueue queue;
     std::condition_variable changed;
     int64_t running = 0;
   };
+  using Lock = std::unique_lock<std::mutex>;
 
-  absl::Status AddWorker(Queue& queue);
-  void Serve(Queue& queue, Stream& stream);
+  absl::Status AddWorker(Lane& lane);
+  void Serve(Lane& lane, Stream& stream);
+
+  // These REQUIRE that mutex_ is held. Jobs that give way are added to `displaced`.
+  void Run(Lock& lock, Lane& lane, Job& job, Stream& stream);
+  void Charge(Job& job, int64_t bytes);
+  absl::Status FindBytes(Job& job, int64_t bytes, bool small, std::vector<Job*>& displaced);
+  absl::Status FindPlace(Lane& lane, const Job& job, std::vector<Job*>& displaced);
+  void Displace(Lane& lane, Job& job, std::vector<Job*>& displaced);
+  bool Full(const Lane& lane) const;
+  // Whether the job would end after its deadline, if `work_ahead` ran first.
+  bool TooLate(const Job& job, double work_ahead) const;
 
   Backend& backend_;
   const Limits limits_;
   mutable std::mutex mutex_;
-  EnumArray<Lane, Queue, 2> queues_;
+  std::map<std::string, Share> shares_;
+  Lane large_;
+  Lane small_;
   int64_t bytes_ = 0;
+  // Moving averages over the large lane's jobs.
+  double recent_seconds_ = 0;
+  double recent_work_ = 0;
   bool band_on_caller_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;

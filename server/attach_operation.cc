@@ -15,6 +15,7 @@ class AttachOperation : public OperationOn<v1::AttachRequest, v1::AttachResponse
   using OperationOn::OperationOn;
 
   absl::Status Plan() override {
+    may_wait = true;
     if (!request_.has_gpu_memory()) return absl::OkStatus();
     if (!environment_.gpu_ipc) {
       return absl::PermissionDeniedError(

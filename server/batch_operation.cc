@@ -12,7 +12,6 @@ class BatchOperation : public OperationOn<v1::BatchRequest, v1::BatchResponse> {
       return Invalid("items has ", request_.items_size(), " entries; the limit is ",
                      kMaxBatchItems);
     subject = absl::StrCat(request_.items_size(), " items");
-    work = 0;
     for (const v1::BatchRequest::Item& request : request_.items()) {
       const size_t index = items_.size();
       BS_RETURN_IF_ERROR(InItem(index, Add(request, *response_.add_items())));
@@ -21,8 +20,8 @@ class BatchOperation : public OperationOn<v1::BatchRequest, v1::BatchResponse> {
       constexpr int64_t kBound = int64_t{1} << 50;
       reply_bytes += Smaller(item.reply_bytes, kBound);
       scratch_bytes += Smaller(item.scratch_bytes, kBound);
-      work += Smaller(item.work, kBound);
-      multiply_adds += item.multiply_adds;
+      work += item.work;
+      may_wait = may_wait || item.may_wait;
       format = items_.size() == 1 || format == item.format ? item.format : "";
     }
     return absl::OkStatus();

@@ -1,95 +1,78 @@
 #include "server/call.h"
 
+#include <deque>
+
+// For the handler classes that generated services use.
+#include "blockscale/v1/blockscale.grpc.pb.h"
 #include "server/log.h"
 
 namespace blockscale::server {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double SecondsBetween(Clock::time_point from, Clock::time_point to) {
-  return std::chrono::duration<double>(to - from).count();
-}
-
-// No request may end the process.
-template <typename Step>
-absl::Status Guarded(const Step& step) try {
-  return step();
-} catch (const std::bad_alloc&) {
-  return absl::ResourceExhaustedError("the server is out of host memory");
-} catch (const std::exception& error) {
-  return absl::InternalError(error.what());
-}
-
-class Call : public Reactor, public Job {
+// A unary method is served as a stream, so that the server decides whether to read the request.
+class Call : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>, public Job {
  public:
-  Call(const CallServices& services, grpc::CallbackServerContext& context, const char* method,
-       std::unique_ptr<Messages> messages)
-      : environment_(services.environment),
-        admission_(services.admission),
-        metrics_(services.metrics),
-        context_(context),
-        messages_(std::move(messages)),
-        io_(std::in_place, environment_, "") {
-    record_.method = method;
+  Call(const CallServices& services, grpc::CallbackServerContext& context, const Method& method)
+      : services_(services), context_(context) {
+    record_.method = method.name;
     record_.kernel = kNoKernel;
     record_.peer = context_.peer();
-    StartRead(&buffer_);
+    deadline = context_.deadline();
+    record_.status = Enter();
+    if (record_.status.ok()) execution_.emplace(services_.environment, method, record_);
+    open_ = services_.open_calls.Add(context_);
+    // gRPC starts nothing until it has been given this reactor.
+    if (record_.status.ok()) {
+      StartRead(&buffer_);
+    } else {
+      Done();
+    }
+    Publish();
   }
 
   void OnReadDone(bool ok) override {
+    Acquire();
+    services_.open_calls.SetWaiting(open_, false);
     start_ = Clock::now();
     // gRPC has answered already if the message was too large, or the call cancelled.
-    if (!ok) return Finish({grpc::INVALID_ARGUMENT, "the call has no request"});
-    record_.request_bytes = static_cast<int64_t>(buffer_.Length());
-    absl::Status status = Guarded([this] { return Plan(); });
-    if (status.ok() && operation_->needs_worker) {
-      stage_start_ = Clock::now();
-      const int64_t scratch = operation_->scratch_bytes + io_->scratch_bytes();
-      // The request is there twice while it is being staged.
-      charge_ = 2 * record_.request_bytes + io_->inbound().message_bytes() +
-                operation_->reply_bytes + scratch;
-      const int64_t work =
-          std::max({operation_->work, record_.request_bytes, operation_->reply_bytes, scratch});
-      status = admission_.Submit(*this, charge_, work);
-      if (status.ok()) return;  // It is done, or a worker owns it.
-      charge_ = 0;
-      if (absl::IsResourceExhausted(status)) context_.AddTrailingMetadata(kRetryTrailer, "10");
+    if (!ok) {
+      Publish();
+      return Finish({grpc::INVALID_ARGUMENT, "the call has no request"});
     }
-    record_.status = status;
-    Done();
+    const absl::StatusOr<std::optional<Demand>> demand = Plan();
+    if (!demand.ok() || !demand->has_value()) return End(demand.status());
+    stage_start_ = Clock::now();
+    // Once it is accepted, the call is done or a worker owns it.
+    if (const absl::Status status = services_.admission.Submit(*this, **demand); !status.ok())
+      Refuse(status);
   }
 
   void Work(Stream& stream) override {
     stream.Watch(&cancelled_);
-    record_.status = Guarded([&] { return RunStages(stream); });
+    record_.status = EndStage(Stage::kQueue);
+    if (record_.status.ok())
+      record_.status = execution_->Run(stream, std::bind_front(&Call::EndStage, this));
     stream.Watch(nullptr);
     if (absl::IsCancelled(record_.status)) record_.status = WhyCancelled();
-    if (!record_.status.ok() && io_->writes_shared_memory()) {
-      record_.status = {
-          record_.status.code(),
-          absl::StrCat(record_.status.message(), "; the output slices may be partly written")};
-    }
   }
 
+  void Refuse(const absl::Status& status) override { End(WithHint(status)); }
+
   void Done() override {
-    if (operation_ != nullptr) {
-      record_.format = operation_->format;
-      record_.subject = operation_->subject;
-    }
-    if (record_.status.ok()) record_.status = Guarded([this] { return WriteReply(); });
+    if (record_.status.ok()) record_.status = execution_->WriteReply(buffer_);
     // Frees its tensors and regions before the client can ask for their memory again.
-    operation_.reset();
-    io_.reset();
-    messages_.reset();
-    record_.seconds = SecondsBetween(start_, Clock::now());
-    metrics_.Count(record_);
+    execution_.reset();
+    record_.seconds = Seconds(Clock::now() - start_).count();
+    services_.metrics.Count(record_);
     // Finishing may delete this, and the client need not wait for the log.
-    const CallRecord record = std::move(record_);
+    const CallRecord record = record_;
     if (record.status.ok()) {
+      services_.open_calls.SetWaiting(open_, true);
+      Publish();
       StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
     } else {
-      context_.AddTrailingMetadata(kInstanceTrailer, environment_.names.instance());
+      context_.AddTrailingMetadata(kInstanceTrailer, services_.environment.names.instance());
+      Publish();
       Finish({static_cast<grpc::StatusCode>(record.status.code()),
               std::string(record.status.message())});
     }
@@ -98,107 +81,124 @@ class Call : public Reactor, public Job {
 
   // gRPC calls this at the deadline too.
   void OnCancel() override {
+    Acquire();
     cancelled_ = true;
-    if (!admission_.Withdraw(*this)) return;
-    record_.status = EndStage(Stage::kQueue);
-    Done();
+    if (services_.admission.Withdraw(*this)) End(EndStage(Stage::kQueue));
+    Publish();
   }
 
   // Only now has a slow reader taken its reply.
   void OnDone() override {
-    admission_.Release(charge_);
+    Acquire();
+    services_.admission.Leave(*this);
+    OpenCalls& open_calls = services_.open_calls;
+    const OpenCalls::Handle open = open_;
     delete this;
+    open_calls.Remove(open);
   }
 
  private:
-  absl::Status Plan() {
-    BS_RETURN_IF_ERROR(
-        io_->inbound().Decode(buffer_, UnknownFields::kRefuse, messages_->request()));
-    operation_ = messages_->NewOperation(*io_);
-    BS_RETURN_IF_ERROR(operation_->Plan());
-    BS_RETURN_IF_ERROR(io_->CheckOverlaps());
-    const int64_t limit = environment_.limits.max_message_bytes;
-    if (operation_->reply_bytes <= limit) return absl::OkStatus();
-    return absl::OutOfRangeError(absl::StrCat("the reply would have ", operation_->reply_bytes,
-                                              " bytes, and the limit is ", limit,
-                                              "; cut the call into bands"));
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+
+  absl::Status Enter() {
+    BS_ASSIGN_OR_RETURN(record_.client, services_.authenticator.Identify(context_, record_.peer));
+    // Clients without a name cannot be told apart, so each of their connections gets a share.
+    client = record_.client.empty() ? record_.peer : record_.client;
+    const auto& metadata = context_.client_metadata();
+    if (const auto found = metadata.find(kBytesHeader); found != metadata.end()) {
+      const int64_t limit = services_.environment.limits.max_message_bytes;
+      int64_t bytes = 0;
+      if (!absl::SimpleAtoi({found->second.data(), found->second.size()}, &bytes) || bytes < 0)
+        return Invalid(kBytesHeader, " is not a number of bytes");
+      if (bytes > limit) {
+        return absl::ResourceExhaustedError(
+            absl::StrCat("the request of ", bytes, " bytes is larger than max ", limit));
+      }
+      declared_bytes_ = bytes;
+    }
+    return WithHint(services_.admission.Enter(*this, declared_bytes_.value_or(0)));
   }
 
-  absl::Status RunStages(Stream& stream) {
-    BS_RETURN_IF_ERROR(EndStage(Stage::kQueue));
-    Runner runner(environment_.backend, stream, environment_.kernel);
-    BS_RETURN_IF_ERROR(io_->AwaitExporters(stream));
-    BS_RETURN_IF_ERROR(operation_->StageIn(runner));
-    io_->inbound().FreePayloads();
-    BS_RETURN_IF_ERROR(stream.Synchronize());
-    BS_RETURN_IF_ERROR(EndStage(Stage::kCopyIn));
-    BS_RETURN_IF_ERROR(operation_->Run(runner));
-    BS_RETURN_IF_ERROR(stream.Synchronize());
-    record_.kernel = runner.kernel_used();
-    BS_RETURN_IF_ERROR(EndStage(Stage::kKernel));
-    BS_RETURN_IF_ERROR(io_->Finish(stream));
-    BS_RETURN_IF_ERROR(runner.Finish());
-    BS_RETURN_IF_ERROR(EndStage(Stage::kCopyOut));
-    return operation_->Commit();
+  absl::StatusOr<std::optional<Demand>> Plan() {
+    const auto bytes = static_cast<int64_t>(buffer_.Length());
+    if (bytes <= declared_bytes_.value_or(bytes)) return execution_->Plan(buffer_);
+    return Invalid("the request has ", bytes, " bytes, more than ", kBytesHeader, " says");
+  }
+
+  // For what Admission has said.
+  const absl::Status& WithHint(const absl::Status& status) {
+    if (absl::IsResourceExhausted(status)) {
+      context_.AddTrailingMetadata(kRetryTrailer,
+                                   absl::StrCat(services_.admission.RetryHint().count()));
+    }
+    return status;
+  }
+
+  void End(const absl::Status& status) {
+    record_.status = status;
+    Done();
   }
 
   // Times the stage, and fails if nobody waits for the call any more.
   absl::Status EndStage(Stage stage) {
     const Clock::time_point now = Clock::now();
-    record_.stage_seconds[stage] = SecondsBetween(std::exchange(stage_start_, now), now);
-    const bool wanted = !cancelled_ && std::chrono::system_clock::now() < context_.deadline();
+    record_.stage_seconds[stage] = Seconds(now - std::exchange(stage_start_, now)).count();
+    const bool wanted = !cancelled_ && std::chrono::system_clock::now() < deadline;
     return wanted ? absl::OkStatus() : WhyCancelled();
   }
 
   absl::Status WhyCancelled() const {
     // A client cancels at its deadline, which gRPC has rounded up on the way here.
     constexpr std::chrono::milliseconds kRounding(20);
-    if (std::chrono::system_clock::now() + kRounding >= context_.deadline()) {
+    if (std::chrono::system_clock::now() + kRounding >= deadline) {
       return absl::DeadlineExceededError("the call's deadline passed");
     }
     return absl::CancelledError("the call was cancelled");
   }
 
-  absl::Status WriteReply() {
-    std::vector<grpc::Slice> reply = io_->outbound().Encode(messages_->response());
-    for (const grpc::Slice& slice : reply) record_.reply_bytes += std::ssize(slice);
-    // Serialised messages merge when they are joined.
-    messages_->response().Clear();
-    v1::Figures& figures = messages_->figures();
-    figures.set_queue_seconds(record_.stage_seconds[Stage::kQueue].value_or(0));
-    figures.set_copy_in_seconds(record_.stage_seconds[Stage::kCopyIn].value_or(0));
-    figures.set_kernel_seconds(record_.stage_seconds[Stage::kKernel].value_or(0));
-    figures.set_copy_out_seconds(record_.stage_seconds[Stage::kCopyOut].value_or(0));
-    figures.set_request_bytes(record_.request_bytes);
-    figures.set_reply_bytes(record_.reply_bytes);
-    figures.set_device(environment_.backend.info().backend);
-    figures.set_kernel(record_.kernel);
-    figures.set_instance(environment_.names.instance());
-    reply.emplace_back(messages_->response().SerializeAsString());
-    grpc::ByteBuffer(reply.data(), reply.size()).Swap(&buffer_);
-    return absl::OkStatus();
+  // gRPC orders a call's reactions with atomics that ThreadSanitizer does not see. These repeat it.
+  void Publish() { handoff_.fetch_add(1, std::memory_order_release); }
+  void Acquire() const { std::ignore = handoff_.load(std::memory_order_acquire); }
+
+  const CallServices& services_;
+  grpc::CallbackServerContext& context_;
+  OpenCalls::Handle open_;
+  std::optional<int64_t> declared_bytes_;
+  grpc::ByteBuffer buffer_;  // The request, and later the reply.
+  CallRecord record_;
+  std::optional<Execution> execution_;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point stage_start_;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<int> handoff_ = 0;
+};
+
+// Built as protoc builds a raw callback service, but with every method a stream.
+class Service : public grpc::Service {
+ public:
+  explicit Service(const CallServices& services) : services_(services) {
+    namespace internal = grpc::internal;
+    for (const Method& method : Methods()) {
+      AddMethod(new internal::RpcServiceMethod(paths_.emplace_back(MethodPath(method.name)).c_str(),
+                                               internal::RpcMethod::BIDI_STREAMING, nullptr));
+      MarkMethodRawCallback(static_cast<int>(paths_.size()) - 1,
+                            new internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
+                                [this, &method](grpc::CallbackServerContext* context) {
+                                  return new Call(services_, *context, method);
+                                }));
+    }
   }
 
-  Environment& environment_;
-  Admission& admission_;
-  Metrics& metrics_;
-  grpc::CallbackServerContext& context_;
-  grpc::ByteBuffer buffer_;  // The request, and later the reply.
-  std::unique_ptr<Messages> messages_;
-  std::optional<CallIo> io_;
-  std::unique_ptr<Operation> operation_;
-  CallRecord record_;
-  Clock::time_point start_;
-  Clock::time_point stage_start_;
-  int64_t charge_ = 0;
-  std::atomic<bool> cancelled_ = false;
+ private:
+  const CallServices services_;
+  std::deque<std::string> paths_;
 };
 
 }  // namespace
 
-Reactor* StartCall(const CallServices& services, grpc::CallbackServerContext& context,
-                   const char* method, std::unique_ptr<Messages> messages) {
-  return new Call(services, context, method, std::move(messages));
+std::unique_ptr<grpc::Service> NewService(const CallServices& services) {
+  return std::make_unique<Service>(services);
 }
 
 }  // namespace blockscale::server

@@ -18,6 +18,7 @@ struct CallRecord {
   std::string format;
   std::string subject;
   std::string peer;
+  std::string client;  // As Authenticator names it.
   std::string kernel;
   absl::Status status;
   double seconds = 0;

@@ -28,7 +28,7 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
     reply_bytes = result_.reply_bytes();
     const PerPart<int64_t> bytes = plan_.output.PartBytes();
     scratch_bytes = 2 * (bytes[Part::kGlobalScale] + bytes[Part::kColumnwiseGlobalScale]);
-    work = 0;
+    work = plan_.output.TotalBytes();
     for (const JoinPiece& piece : pieces) work += piece.spec.TotalBytes();
     return absl::OkStatus();
   }
@@ -78,9 +78,8 @@ class ConvertOperation : public OperationOn<v1::ConvertRequest, v1::ConvertRespo
       for (size_t j = 0; j < own.size(); ++j) {
         const size_t index = placement.offset / 4 + j;
         if (known[index] && joined[index] != own[j]) {
-          return Invalid("piece ", i, " has ", NameOf(part), " ", FloatOf(own[j]),
-                         " and an earlier one ", FloatOf(joined[index]),
-                         "; quantize all pieces with the same amax");
+          return Invalid("piece ", i, " has another ", NameOf(part),
+                         " than an earlier one; quantize all pieces with the same amax");
         }
         joined[index] = own[j];
         known[index] = true;

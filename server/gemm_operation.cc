@@ -27,16 +27,10 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
                                     request_.output_row_stride()));
     reply_bytes = result_.reply_bytes();
     if (options_.a_recipe) scratch_bytes = QuantizedA().TotalBytes();
-    const Extent product = output.extent();
-    multiply_adds = static_cast<double>(product.rows * product.columns) *
-                    static_cast<double>(Along(options_.a_direction, specs.a.extent()).columns);
-    constexpr double kMultiplyAddsPerByte = 8;
-    const double bytes = multiply_adds / kMultiplyAddsPerByte;
-    // The first GEMM runs the self-test.
-    if (environment_.gemm_test_passed && bytes < 0x1p50) {
-      work = static_cast<int64_t>(bytes) + output.TotalBytes() + specs.a.TotalBytes() +
-             specs.b.front().TotalBytes();
-    }
+    work = Flops(output.extent(), Along(options_.a_direction, specs.a.extent()).columns) /
+               kFlopsPerByte +
+           static_cast<double>(output.TotalBytes() + specs.a.TotalBytes());
+    may_wait = !environment_.gemm_test_passed;
     return absl::OkStatus();
   }
 
@@ -69,6 +63,15 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
   absl::Status Commit() override { return result_.Commit(basis_.get()); }
 
  private:
+  double Flops(Extent product, int64_t depth) const {
+    // Decoding B takes as long as multiplying this many rows by it.
+    constexpr int64_t kDecodeRows = 8;
+    const int64_t groups = Larger<int64_t>(
+        std::ranges::count_if(options_.group_rows, [](int64_t rows) { return rows != 0; }), 1);
+    return 2 * static_cast<double>(product.rows + kDecodeRows * groups) *
+           static_cast<double>(product.columns) * static_cast<double>(depth);
+  }
+
   bool ReadsItsDestination() const {
     const std::string& into = request_.resident().into();
     return into == request_.c().handle() || into == request_.plain_a().handle() ||

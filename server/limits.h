@@ -1,10 +1,14 @@
-// What the server takes on at most. Describe reports these.
+// What the server takes on at most. docs/limits.md explains each.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
 
 namespace blockscale::server {
+
+inline constexpr int kMaxCallsPerConnection = 1024;
+// How many flops of a GEMM take as long as a byte of any other kernel.
+inline constexpr double kFlopsPerByte = 16;
 
 struct Limits {
   int64_t max_message_bytes = int64_t{64} << 20;
@@ -17,6 +21,10 @@ struct Limits {
   int max_regions = 1024;
   // A call that moves no more than this does not wait behind larger ones.
   int64_t small_call_bytes = int64_t{128} << 10;
+  int max_connections = 1024;
+  int max_handles = 1 << 18;
+  double max_gemm_flops = 0x1p44;
+  std::chrono::duration<double> transfer_timeout = std::chrono::minutes(2);
 };
 
 }  // namespace blockscale::server

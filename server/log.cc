@@ -50,6 +50,7 @@ void LogCall(const CallRecord& record) {
             {"format", record.format},
             {"tensor", record.subject},
             {"peer", record.peer},
+            {"client", record.client},
             {"kernel", record.kernel},
             {"request_bytes", record.request_bytes},
             {"reply_bytes", record.reply_bytes},

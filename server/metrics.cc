@@ -23,7 +23,7 @@ class Metrics::Endpoint : public prometheus::Exposer {
 
 class Metrics::Families : public prometheus::Collectable {
  public:
-  Families(const DeviceInfo& device, std::function<Load()> read_load)
+  Families(const DeviceInfo& device, const Limits& limits, std::function<Load()> read_load)
       : read_load_(std::move(read_load)) {
     Register(registry_, prometheus::BuildGauge(), "build_info",
              "Always 1; the labels describe the server.")
@@ -31,6 +31,11 @@ class Metrics::Families : public prometheus::Collectable {
               {"device", device.backend},
               {"device_name", device.name}})
         .Set(1);
+    auto& budgets = Register(registry_, prometheus::BuildGauge(), "budget_bytes",
+                             "The most memory that a pool may hold.");
+    budgets.Add({{"pool", "calls"}}).Set(static_cast<double>(limits.call_budget_bytes));
+    budgets.Add({{"pool", "resident"}}).Set(static_cast<double>(limits.resident_budget_bytes));
+    budgets.Add({{"pool", "regions"}}).Set(static_cast<double>(limits.region_budget_bytes));
   }
 
   void Count(const CallRecord& record) {
@@ -50,6 +55,8 @@ class Metrics::Families : public prometheus::Collectable {
     running_.Add({}).Set(static_cast<double>(load.running_calls));
     queued_.Add({}).Set(static_cast<double>(load.queued_calls));
     regions_.Add({}).Set(static_cast<double>(load.regions));
+    handles_.Add({}).Set(static_cast<double>(load.handles));
+    connections_.Add({}).Set(static_cast<double>(load.connections));
     for (const auto& [pool, bytes] : load.memory_by_pool)
       memory_.Add({{"pool", pool}}).Set(static_cast<double>(bytes));
     return registry_.Collect();
@@ -109,12 +116,16 @@ class Metrics::Families : public prometheus::Collectable {
                                                "queued_requests", "Calls that wait for a worker.");
   Family<prometheus::Gauge> regions_ =
       Register(registry_, prometheus::BuildGauge(), "regions", "Shared regions of clients.");
+  Family<prometheus::Gauge> handles_ =
+      Register(registry_, prometheus::BuildGauge(), "handles", "Resident tensors.");
+  Family<prometheus::Gauge> connections_ =
+      Register(registry_, prometheus::BuildGauge(), "connections", "Open gRPC connections.");
   Family<prometheus::Gauge> memory_ =
       Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
 };
 
-Metrics::Metrics(const DeviceInfo& device, std::function<Load()> read_load)
-    : families_(std::make_shared<Families>(device, std::move(read_load))) {}
+Metrics::Metrics(const DeviceInfo& device, const Limits& limits, std::function<Load()> read_load)
+    : families_(std::make_shared<Families>(device, limits, std::move(read_load))) {}
 
 Metrics::~Metrics() = default;
 
@@ -127,6 +138,9 @@ absl::StatusOr<int> Metrics::Expose(const std::string& address) try {
       absl::StrCat("cannot serve metrics on ", Quoted(address), "; is the port in use?"));
 }
 
-void Metrics::Count(const CallRecord& record) { families_->Count(record); }
+void Metrics::Count(const CallRecord& record) {
+  families_->Count(record);
+  ++calls_;
+}
 
 }  // namespace blockscale::server

@@ -44,7 +44,8 @@ absl::StatusOr<Operand> Operand::Read(CallIo& io, const Message& message) {
   }
   if (message.handle().empty()) return operand;
   if (has_bytes) return Invalid("it has both a handle and bytes");
-  BS_ASSIGN_OR_RETURN(operand.resident_, io.environment().store.Find(message.handle()));
+  BS_ASSIGN_OR_RETURN(operand.resident_,
+                      io.environment().store.Find(io.client(), message.handle()));
   const TensorSpec& spec = operand.resident_->spec;
   BS_RETURN_IF_ERROR(CheckAgrees(message, spec));
   BS_ASSIGN_OR_RETURN(const Shape shape, ReadShape(message.shape()));
@@ -83,7 +84,7 @@ absl::Status Operand::Stage(Runner& runner, std::optional<Direction> only) {
 absl::StatusOr<std::shared_ptr<const Resident>> FindDestination(CallIo& io,
                                                                 const v1::Resident& resident) {
   if (resident.into().empty()) return nullptr;
-  return Within("resident.into", io.environment().store.Find(resident.into()));
+  return Within("resident.into", io.environment().store.Find(io.client(), resident.into()));
 }
 
 template <typename Message>
@@ -149,11 +150,11 @@ absl::Status Result<Message>::Commit(const Resident* basis) {
   if (!into_) return absl::OkStatus();
   Store& store = io_->environment().store;
   if (into_->empty()) {
-    message_->set_handle(store.Add(std::move(fresh_)));
+    BS_ASSIGN_OR_RETURN(*message_->mutable_handle(), store.Add(io_->client(), std::move(fresh_)));
     return absl::OkStatus();
   }
   message_->set_handle(*into_);
-  return Within("resident.into", store.Replace(*into_, std::move(fresh_), basis));
+  return Within("resident.into", store.Replace(io_->client(), *into_, std::move(fresh_), basis));
 }
 
 template class Result<v1::Tensor>;

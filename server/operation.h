@@ -22,10 +22,10 @@ class Operation {
   int64_t reply_bytes = 0;
   int64_t scratch_bytes = 0;
   // The bytes that its kernels read and write, or as many as would take as long.
-  int64_t work = INT64_MAX;
-  double multiply_adds = 0;
-  std::string format;   // For metrics; empty if none applies.
-  std::string subject;  // For the log, such as "bf16 [4,32]".
+  double work = 0;
+  bool may_wait = false;  // For something other than its own work.
+  std::string format;     // For metrics; empty if none applies.
+  std::string subject;    // For the log, such as "bf16 [4,32]".
 
  protected:
   void Concerns(const TensorSpec& spec) {

@@ -31,7 +31,7 @@ void Regions::Close() {
 }
 
 absl::Status Regions::Listen(const std::string& name) {
-  BS_ASSIGN_OR_RETURN(listener_, ListenForRegions(name));
+  BS_ASSIGN_OR_RETURN(listener_, ListenOnUnix(name, SOCK_SEQPACKET | SOCK_NONBLOCK));
   stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
   if (!stop_.valid()) return SystemError("make an eventfd");
   socket_name_ = name;

@@ -23,7 +23,7 @@ class Regions {
       : backend_(backend), names_(names), limits_(limits) {}
   ~Regions() { Close(); }
 
-  // `name` is as for ListenForRegions. Call it at most once.
+  // `name` is as for ListenOnUnix. Call it at most once.
   absl::Status Listen(const std::string& name);
   // Stops listening, and lets go of every region.
   void Close();

@@ -21,7 +21,7 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     } else if (request_.has_quantized()) {
       BS_RETURN_IF_ERROR(Within("quantized", Begin(request_.quantized())));
     } else if (request_.has_handle()) {
-      BS_ASSIGN_OR_RETURN(upload_, environment_.store.FindUpload(request_.handle()));
+      BS_ASSIGN_OR_RETURN(upload_, environment_.store.FindUpload(io_.client(), request_.handle()));
     } else {
       return Invalid("one of tensor, quantized and handle must be set");
     }
@@ -36,16 +36,11 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
       }
       ranges_.push_back({part, range.offset(), place});
     }
-    int64_t bytes = 0;
     for (const Range& range : ranges_) {
       BS_RETURN_IF_ERROR(CheckRange(upload_->spec, range.part, range.offset, range.size()));
-      bytes += range.size();
+      work += static_cast<double>(range.size());
     }
-    // A later call may have to wait for another's copy.
-    if (!request_.has_handle()) work = bytes;
-    // Slices cost nothing to name, so one call could ask for any amount of copying.
-    if (bytes > upload_->spec.TotalBytes() + environment_.limits.max_message_bytes)
-      return Invalid("ranges has ", bytes, " bytes, far more than the tensor");
+    may_wait = request_.has_handle();  // For another call's copy.
     return absl::OkStatus();
   }
 
@@ -76,8 +71,10 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
   absl::Status Commit() override {
     Store& store = environment_.store;
     const std::scoped_lock lock(upload_->mutex);
+    response_.set_handle(request_.handle());
     if (!request_.seal()) {
-      response_.set_handle(request_.has_handle() ? request_.handle() : store.Add(upload_));
+      if (request_.has_handle()) return absl::OkStatus();
+      BS_ASSIGN_OR_RETURN(*response_.mutable_handle(), store.Add(io_.client(), upload_));
       return absl::OkStatus();
     }
     if (upload_->tensor == nullptr) return AlreadySealed();
@@ -90,11 +87,10 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
     }
     std::shared_ptr<const Resident> sealed = std::move(upload_->tensor);
     if (!request_.has_handle()) {
-      response_.set_handle(store.Add(std::move(sealed)));
+      BS_ASSIGN_OR_RETURN(*response_.mutable_handle(), store.Add(io_.client(), std::move(sealed)));
       return absl::OkStatus();
     }
-    response_.set_handle(request_.handle());
-    return store.Replace(request_.handle(), std::move(sealed));
+    return store.Replace(io_.client(), request_.handle(), std::move(sealed));
   }
 
  private:
@@ -129,7 +125,7 @@ class DownloadOperation : public OperationOn<v1::DownloadRequest, v1::DownloadRe
   using OperationOn::OperationOn;
 
   absl::Status Plan() override {
-    BS_ASSIGN_OR_RETURN(tensor_, environment_.store.Find(request_.handle()));
+    BS_ASSIGN_OR_RETURN(tensor_, environment_.store.Find(io_.client(), request_.handle()));
     const TensorSpec& spec = tensor_->spec;
     Concerns(spec);
     response_.set_generation(tensor_->generation);
@@ -143,15 +139,17 @@ class DownloadOperation : public OperationOn<v1::DownloadRequest, v1::DownloadRe
     if (!needs_worker) return absl::OkStatus();
     BS_ASSIGN_OR_RETURN(part_, ReadRequiredEnum<Part>("part", request_.part()));
     BS_RETURN_IF_ERROR(CheckRange(spec, part_, request_.offset(), request_.length()));
-    work = request_.has_length() ? request_.length() : spec.PartBytes()[part_] - request_.offset();
+    const int64_t length =
+        request_.has_length() ? request_.length() : spec.PartBytes()[part_] - request_.offset();
+    work = static_cast<double>(length);
     if (!request_.has_output_slice()) {
-      reply_bytes = work;
+      reply_bytes = length;
       return absl::OkStatus();
     }
     BS_ASSIGN_OR_RETURN(
         output_, Within("output_slice", io_.Shared(request_.output_slice(), CallIo::Use::kWrite)));
-    if (output_.size == work) return absl::OkStatus();
-    return Invalid("output_slice has ", output_.size, " bytes, and the range ", work);
+    if (output_.size == length) return absl::OkStatus();
+    return Invalid("output_slice has ", output_.size, " bytes, and the range ", length);
   }
 
   absl::Status Run(Runner& /*runner*/) override {
@@ -174,7 +172,7 @@ class ReleaseOperation : public OperationOn<v1::ReleaseRequest, v1::ReleaseRespo
 
   absl::Status Plan() override {
     needs_worker = false;
-    return environment_.store.Release(request_.handle());
+    return environment_.store.Release(io_.client(), request_.handle());
   }
 };
 

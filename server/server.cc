@@ -1,12 +1,10 @@
 #include "server/server.h"
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
+#include <malloc.h>
 
-#include "blockscale/v1/blockscale.grpc.pb.h"
-#include "server/address.h"
+#include "server/call.h"
+#include "server/endpoint.h"
 #include "server/log.h"
-#include "server/service.h"
 
 namespace blockscale::server {
 namespace {
@@ -15,64 +13,81 @@ class GrpcServer : public Server {
  public:
   GrpcServer(Backend& backend, std::unique_ptr<Admission> admission, const ServerOptions& options)
       : environment_{backend, options.limits, {options.kernel}, options.gpu_ipc},
+        authenticator_(options.security),
         admission_(std::move(admission)),
-        metrics_(backend.info(), [this] { return ReadLoad(); }),
-        service_(NewService({environment_, *admission_, metrics_})) {}
+        metrics_(backend.info(), options.limits, [this] { return ReadLoad(); }),
+        service_(NewService({environment_, authenticator_, *admission_, open_calls_, metrics_})) {}
 
   ~GrpcServer() override { GrpcServer::Drain({}); }
 
-  absl::Status ServeMetrics(Address address) {
+  absl::Status Listen(const ServerOptions& options) {
+    const Security& security = options.security;
+    const bool tls = !security.certificate.empty();
+    const bool may_be_public =
+        options.insecure || (tls && (!security.tokens.empty() || !security.client_ca.empty()));
+    BS_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(security));
+    BS_RETURN_IF_ERROR(Within("--tokens", authenticator_.ReadTokens()));
+    BS_ASSIGN_OR_RETURN(const Address address,
+                        Within("--listen", Address::Parse(options.listen, may_be_public)));
+    BS_RETURN_IF_ERROR(Within("--region-listen", ServeRegions(options.region_listen)));
+    BS_ASSIGN_OR_RETURN(
+        api_, Endpoint::Start({address, credentials, tls, options.limits, service_.get()}));
+    address_ = api_->listener().address().ToString();
+    BS_RETURN_IF_ERROR(
+        Within("--metrics-listen", ServeMetrics(options.metrics_listen, may_be_public)));
+    return Within("--health-listen", ServeHealth(options.health_listen));
+  }
+
+  const std::string& address() const override { return address_; }
+  const std::string& metrics_address() const override { return metrics_address_; }
+  const std::string& health_address() const override { return health_address_; }
+
+  void Tidy() override {
+    environment_.store.DropExpired();
+    authenticator_.RefreshTokens();
+    open_calls_.CancelStalled(environment_.limits.transfer_timeout);
+    api_->KeepAwake();
+    // The heap keeps what a burst of calls left, until they stop.
+    const int64_t calls = metrics_.calls();
+    const bool idle = calls == std::exchange(calls_at_last_tidy_, calls);
+    if (idle && calls != std::exchange(calls_at_last_trim_, calls)) malloc_trim(0);
+  }
+
+  void Drain(std::chrono::duration<double> grace) override {
+    if (api_ == nullptr) return;
+    if (health_ != nullptr) health_->SetReady(false);
+    const auto deadline = std::chrono::system_clock::now() +
+                          std::chrono::duration_cast<std::chrono::milliseconds>(grace);
+    api_->Stop([&] { open_calls_.AwaitNone(deadline); });
+    environment_.regions.Close();
+  }
+
+ private:
+  absl::Status ServeRegions(const std::string& name) {
+    if (name == "off") return absl::OkStatus();
+    return environment_.regions.Listen(name == "auto" ? "@blockscale-" + RandomHex(16) : name);
+  }
+
+  absl::Status ServeMetrics(const std::string& text, bool may_be_public) {
+    if (text == "off") return absl::OkStatus();
+    BS_ASSIGN_OR_RETURN(Address address, Address::Parse(text, may_be_public));
     if (address.is_unix()) return Invalid("metrics need HOST:PORT");
     BS_ASSIGN_OR_RETURN(address.port, metrics_.Expose(address.ToString()));
     metrics_address_ = address.ToString();
     return absl::OkStatus();
   }
 
-  absl::Status ServeRegions(const std::string& name) {
-    if (name == "off") return absl::OkStatus();
-    return environment_.regions.Listen(name == "auto" ? "@blockscale-" + RandomHex(16) : name);
-  }
-
-  absl::Status Listen(Address address) {
-    static std::once_flag plugins;
-    std::call_once(plugins, [] {
-      grpc::EnableDefaultHealthCheckService(true);
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    });
-    grpc::ServerBuilder builder;
-    int port = 0;
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
-    // By default a second server would share the port unnoticed.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    // Our clients ping while they wait, to notice a host that has vanished.
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
-    builder.SetMaxReceiveMessageSize(static_cast<int>(environment_.limits.max_message_bytes));
-    builder.RegisterService(service_.get());
-    if (!address.IsLiveUnixSocket()) server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError(
-          absl::StrCat("cannot listen on ", Quoted(address.ToString()), "; is it in use?"));
-    }
-    server_->GetHealthCheckService()->SetServingStatus(v1::Blockscale::service_full_name(), true);
-    if (!address.is_unix()) address.port = port;
-    address_ = address.ToString();
+  absl::Status ServeHealth(const std::string& text) {
+    if (text == "off") return absl::OkStatus();
+    BS_ASSIGN_OR_RETURN(const Address address, Address::Parse(text, true));
+    const Limits limits{
+        .max_message_bytes = 4096, .call_budget_bytes = 16 << 20, .resident_ttl = {}};
+    BS_ASSIGN_OR_RETURN(
+        health_, Endpoint::Start({address, grpc::InsecureServerCredentials(), false, limits}));
+    health_address_ = health_->listener().address().ToString();
     return absl::OkStatus();
   }
 
-  const std::string& address() const override { return address_; }
-  const std::string& metrics_address() const override { return metrics_address_; }
-  void Tidy() override { environment_.store.DropExpired(); }
-
-  void Drain(std::chrono::duration<double> grace) override {
-    if (server_ == nullptr) return;
-    server_->GetHealthCheckService()->Shutdown();
-    server_->Shutdown(std::chrono::system_clock::now() +
-                      std::chrono::duration_cast<std::chrono::milliseconds>(grace));
-    server_.reset();
-    environment_.regions.Close();
-  }
-
- private:
   Load ReadLoad() const {
     const Admission::Counts counts = admission_->counts();
     Load load{counts.running, counts.queued, environment_.backend.MemoryByPool()};
@@ -80,24 +95,30 @@ class GrpcServer : public Server {
     load.memory_by_pool["resident"] = environment_.store.used_bytes();
     load.memory_by_pool["regions"] = environment_.regions.host_bytes();
     load.regions = environment_.regions.count();
+    load.handles = environment_.store.count();
+    load.connections = api_->listener().CountConnections();
     return load;
   }
 
   Environment environment_;
+  Authenticator authenticator_;
+  OpenCalls open_calls_;
   const std::unique_ptr<Admission> admission_;
+  std::unique_ptr<Endpoint> api_;  // Metrics read it until they end.
   Metrics metrics_;
   const std::unique_ptr<grpc::Service> service_;
-  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Endpoint> health_;
   std::string address_;
   std::string metrics_address_ = "off";
+  std::string health_address_ = "off";
+  int64_t calls_at_last_tidy_ = 0;
+  int64_t calls_at_last_trim_ = 0;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend,
                                                       const ServerOptions& options) {
-  BS_ASSIGN_OR_RETURN(const Address address,
-                      Within("--listen", Address::Parse(options.listen, options.insecure)));
   if (const std::set<std::string> names = backend.KernelNames();
       !options.kernel.empty() && !names.contains(options.kernel)) {
     return Invalid("--kernel ", Quoted(options.kernel),
@@ -106,14 +127,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Backend& backend,
   BS_RETURN_IF_ERROR(LogDropped(SelfTest(backend)));
   BS_ASSIGN_OR_RETURN(auto admission, Admission::Start(backend, options.limits));
   auto server = std::make_unique<GrpcServer>(backend, std::move(admission), options);
-  BS_RETURN_IF_ERROR(Within("--region-listen", server->ServeRegions(options.region_listen)));
-  if (options.metrics_listen != "off") {
-    BS_ASSIGN_OR_RETURN(
-        const Address metrics,
-        Within("--metrics-listen", Address::Parse(options.metrics_listen, options.insecure)));
-    BS_RETURN_IF_ERROR(server->ServeMetrics(metrics));
-  }
-  BS_RETURN_IF_ERROR(server->Listen(address));
+  BS_RETURN_IF_ERROR(server->Listen(options));
   return server;
 }
 

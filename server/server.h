@@ -6,6 +6,14 @@
 
 namespace blockscale::server {
 
+// Paths; empty for none.
+struct Security {
+  std::string certificate;
+  std::string key;
+  std::string client_ca;
+  std::string tokens;
+};
+
 struct ServerOptions {
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";  // Or "off".
@@ -16,6 +24,8 @@ struct ServerOptions {
   // name.
   std::string region_listen = "auto";
   bool gpu_ipc = false;
+  std::string health_listen = "off";
+  Security security;
 };
 
 class Server {
@@ -28,8 +38,10 @@ class Server {
   // With the ports that were picked for 0.
   virtual const std::string& address() const = 0;
   virtual const std::string& metrics_address() const = 0;
+  virtual const std::string& health_address() const = 0;
 
-  // Frees expired tensors. Call it every so often.
+  // Frees expired tensors, reads the tokens again and cancels stalled calls. Call it twice a
+  // second, from the thread that drains.
   virtual void Tidy() = 0;
 
   // Reports NOT_SERVING, refuses new calls and waits for the rest, cancelling them after `grace`.

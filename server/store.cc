@@ -3,7 +3,7 @@
 namespace blockscale::server {
 namespace {
 
-// What an entry costs besides its tensor, so that the budget bounds their number too.
+// What an entry costs besides its tensor.
 constexpr int64_t kEntryBytes = 4096;
 
 }  // namespace
@@ -72,43 +72,50 @@ absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec
   return tensor;
 }
 
-std::string Store::Insert(Entry entry) {
+absl::StatusOr<std::string> Store::Insert(Entry entry) {
   std::string handle = names_.New();
   entry.last_use = Clock::now();
   const std::scoped_lock lock(mutex_);
+  if (std::ssize(entries_) >= limits_.max_handles) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the server has its limit of ", limits_.max_handles, " resident tensors"));
+  }
   entries_.emplace(handle, std::move(entry));
   return handle;
 }
 
-std::string Store::Add(std::shared_ptr<const Resident> tensor) {
-  return Insert({.tensor = std::move(tensor)});
+absl::StatusOr<std::string> Store::Add(const std::string& client,
+                                       std::shared_ptr<const Resident> tensor) {
+  return Insert({.client = client, .tensor = std::move(tensor)});
 }
-std::string Store::Add(std::shared_ptr<Upload> upload) {
-  return Insert({.upload = std::move(upload)});
+absl::StatusOr<std::string> Store::Add(const std::string& client, std::shared_ptr<Upload> upload) {
+  return Insert({.client = client, .upload = std::move(upload)});
 }
 
 // A handle is a secret, so no error repeats it.
-absl::StatusOr<Store::Entry*> Store::Use(const std::string& handle) {
+absl::StatusOr<Store::Entry*> Store::Use(const std::string& client, const std::string& handle) {
   BS_RETURN_IF_ERROR(names_.Check("handle", handle));
   const auto found = entries_.find(handle);
   const Clock::time_point now = Clock::now();
-  if (found == entries_.end() || now - found->second.last_use > limits_.resident_ttl) {
-    return absl::NotFoundError(absl::StrCat("handle was released, or expired after ",
-                                            limits_.resident_ttl.count(), " s without use"));
+  if (found == entries_.end() || found->second.client != client ||
+      now - found->second.last_use > limits_.resident_ttl) {
+    return absl::NotFoundError(
+        absl::StrCat("handle is another client's, was released, or expired after ",
+                     limits_.resident_ttl.count(), " s without use"));
   }
   found->second.last_use = now;
   return &found->second;
 }
 
 // Here and below, old contents are declared before the lock so that they are freed after it.
-absl::Status Store::Replace(const std::string& handle, std::shared_ptr<const Resident> tensor,
-                            const Resident* basis) {
+absl::Status Store::Replace(const std::string& client, const std::string& handle,
+                            std::shared_ptr<const Resident> tensor, const Resident* basis) {
   Entry old;
   const std::scoped_lock lock(mutex_);
-  BS_ASSIGN_OR_RETURN(Entry* const entry, Use(handle));
+  BS_ASSIGN_OR_RETURN(Entry* const entry, Use(client, handle));
   if (basis != nullptr && entry->tensor.get() != basis)
     return absl::AbortedError("another call replaced the tensor after this one read it");
-  old = std::exchange(*entry, {std::move(tensor), nullptr, entry->last_use});
+  old = std::exchange(*entry, {client, std::move(tensor), nullptr, entry->last_use});
   constexpr int64_t kWorthKeeping = int64_t{16} << 20;
   if (old.tensor != nullptr && old.tensor->spec.TotalBytes() >= kWorthKeeping) {
     entry->spare = std::move(old.tensor);
@@ -117,27 +124,34 @@ absl::Status Store::Replace(const std::string& handle, std::shared_ptr<const Res
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const Resident>> Store::Find(const std::string& handle) {
+absl::StatusOr<std::shared_ptr<const Resident>> Store::Find(const std::string& client,
+                                                            const std::string& handle) {
   const std::scoped_lock lock(mutex_);
-  BS_ASSIGN_OR_RETURN(const Entry* const entry, Use(handle));
+  BS_ASSIGN_OR_RETURN(const Entry* const entry, Use(client, handle));
   if (entry->tensor == nullptr) return absl::FailedPreconditionError("handle is not sealed yet");
   return entry->tensor;
 }
 
-absl::StatusOr<std::shared_ptr<Upload>> Store::FindUpload(const std::string& handle) {
+absl::StatusOr<std::shared_ptr<Upload>> Store::FindUpload(const std::string& client,
+                                                          const std::string& handle) {
   const std::scoped_lock lock(mutex_);
-  BS_ASSIGN_OR_RETURN(const Entry* const entry, Use(handle));
+  BS_ASSIGN_OR_RETURN(const Entry* const entry, Use(client, handle));
   if (entry->upload == nullptr) return AlreadySealed();
   return entry->upload;
 }
 
-absl::Status Store::Release(const std::string& handle) {
+absl::Status Store::Release(const std::string& client, const std::string& handle) {
   Entry old;
   const std::scoped_lock lock(mutex_);
-  BS_ASSIGN_OR_RETURN(Entry* const entry, Use(handle));
+  BS_ASSIGN_OR_RETURN(Entry* const entry, Use(client, handle));
   old = std::move(*entry);
   entries_.erase(handle);
   return absl::OkStatus();
+}
+
+int64_t Store::count() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ssize(entries_);
 }
 
 void Store::DropExpired() {

@@ -36,31 +36,35 @@ inline absl::Status AlreadySealed() {
   return absl::FailedPreconditionError("handle is sealed already");
 }
 
-// Thread-safe. Every use of a handle renews it.
+// Thread-safe. Every use of a handle renews it. To any client but its own, it looks released.
 class Store {
  public:
   Store(Backend& backend, const Names& names, const Limits& limits)
       : backend_(backend), names_(names), limits_(limits) {}
 
   // Uninitialised memory, charged to the budget until the last pointer to it is dropped. Packs give
-  // way to it. If it is to replace a tensor, `handle` names that.
+  // way to it. If it is to replace a tensor, `handle` names that, and Find has allowed it.
   absl::StatusOr<std::shared_ptr<Resident>> Allocate(const TensorSpec& spec,
                                                      const std::string& handle = "");
 
   // These return a new handle.
-  std::string Add(std::shared_ptr<const Resident> tensor);
-  std::string Add(std::shared_ptr<Upload> upload);
+  absl::StatusOr<std::string> Add(const std::string& client,
+                                  std::shared_ptr<const Resident> tensor);
+  absl::StatusOr<std::string> Add(const std::string& client, std::shared_ptr<Upload> upload);
 
   // Makes `tensor` what the handle reads as, sealing it if it was an upload. ABORTED if it was
   // computed from a `basis` that the handle no longer has.
-  absl::Status Replace(const std::string& handle, std::shared_ptr<const Resident> tensor,
-                       const Resident* basis = nullptr);
+  absl::Status Replace(const std::string& client, const std::string& handle,
+                       std::shared_ptr<const Resident> tensor, const Resident* basis = nullptr);
 
-  absl::StatusOr<std::shared_ptr<const Resident>> Find(const std::string& handle);
-  absl::StatusOr<std::shared_ptr<Upload>> FindUpload(const std::string& handle);
-  absl::Status Release(const std::string& handle);
+  absl::StatusOr<std::shared_ptr<const Resident>> Find(const std::string& client,
+                                                       const std::string& handle);
+  absl::StatusOr<std::shared_ptr<Upload>> FindUpload(const std::string& client,
+                                                     const std::string& handle);
+  absl::Status Release(const std::string& client, const std::string& handle);
 
   void DropExpired();
+  int64_t count() const;
   int64_t used_bytes() const { return used_bytes_; }
 
  private:
@@ -68,6 +72,7 @@ class Store {
 
   // Holds a tensor or an upload.
   struct Entry {
+    std::string client;
     std::shared_ptr<const Resident> tensor;
     std::shared_ptr<Upload> upload;
     Clock::time_point last_use;
@@ -77,9 +82,9 @@ class Store {
     Clock::time_point replaced;
   };
 
-  std::string Insert(Entry entry);
+  absl::StatusOr<std::string> Insert(Entry entry);
   // REQUIRES: mutex_ is held.
-  absl::StatusOr<Entry*> Use(const std::string& handle);
+  absl::StatusOr<Entry*> Use(const std::string& client, const std::string& handle);
   // Null if the budget has no room.
   std::shared_ptr<void> Charge(int64_t bytes);
   absl::StatusOr<Buffer> AllocatePack(int64_t bytes);
@@ -91,7 +96,7 @@ class Store {
   const Limits limits_;
   std::atomic<int64_t> used_bytes_ = 0;
   std::atomic<uint64_t> generations_ = 0;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::unordered_map<std::string, Entry> entries_;
 };
 

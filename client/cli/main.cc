@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "client/cli/recipe_flags.h"
+#include "client/cli/security_flags.h"
 #include "client/cli/verbs.h"
 #include "proto/tuning.h"
 
@@ -81,6 +82,11 @@ class CommandLine {
     app.add_option("--timeout", flags_.timeout_seconds,
                    "Seconds to wait for each RPC (default 300)")
         ->check(CLI::Range(0.001, 1e6).description(""));
+    app.add_flag_callback(
+           "--tls", [this] { flags_.values["--tls"] = "true"; }, kTlsHelp)
+        ->group("Security");
+    for (const SecurityFlag& flag : kSecurityFlags)
+      AddText(app, flag.name, flag.kind, flag.help)->group("Security");
   }
 
   CLI::App& AddVerb(const char* name, const char* help, Verb verb) {

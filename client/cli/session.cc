@@ -1,3 +1,4 @@
+#include "client/cli/security_flags.h"
 #include "client/cli/verbs.h"
 
 namespace blockscale::cli {
@@ -17,7 +18,11 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Flags& flags) {
   }
   ClientOptions options{.timeout = std::chrono::duration<double>(flags.timeout_seconds),
                         .on_progress = std::bind_front(&Progress::Update, &session->progress_)};
+  BS_ASSIGN_OR_RETURN(options.security, SecurityOf(flags.values));
   if (!server) {
+    if (options.security.UsesTls() || !options.security.token_file.empty())
+      return Invalid("TLS and --token-file are for --server");
+    options.security = {};
     options.shared_memory = true;
     options.connections = 0;  // Its socket is about to be unlinked.
   }

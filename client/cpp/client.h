@@ -17,6 +17,23 @@ namespace blockscale {
 
 class Connection;
 
+// Files are read again when they change.
+struct ClientSecurity {
+  bool tls = false;     // Each of the next four also turns it on.
+  std::string ca_file;  // Default: the system's authorities.
+  std::string certificate_file;
+  std::string key_file;
+  std::string server_name;  // What the server's certificate must name; default the address's host.
+  // One of the two. Without TLS it is sent only to loopback and Unix sockets.
+  std::string token;
+  std::string token_file;
+
+  bool UsesTls() const {
+    return tls || !ca_file.empty() || !certificate_file.empty() || !key_file.empty() ||
+           !server_name.empty();
+  }
+};
+
 struct ClientOptions {
   // The most payload in one request or reply, unless a recipe's smallest band is larger. A
   // GEMM's bands may have up to twice as much, within 3.5 MiB.
@@ -33,6 +50,7 @@ struct ClientOptions {
   bool shared_memory = false;
   // Sends a call again when the server is too busy to take it. If off, that is RESOURCE_EXHAUSTED.
   bool retry_when_busy = true;
+  ClientSecurity security;
 };
 
 // The sums of the figures in every reply so far.

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "client/cpp/security.h"
 
 namespace blockscale {
 namespace {
@@ -39,6 +40,7 @@ struct Connection::Shared {
 
   const std::string address;
   const ClientOptions options;
+  TokenSource token{options.security};
   std::unique_ptr<Servers> servers;
   SharedRegions regions;
   std::mutex specs_mutex;
@@ -52,8 +54,9 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& 
   if (options.band_bytes < 1 || options.bands_in_flight < 1 || options.connections < 0)
     return Invalid("band_bytes and bands_in_flight must be at least 1, and connections at least 0");
   auto connection = std::make_shared<Connection>(std::make_shared<Shared>(address, options));
+  BS_RETURN_IF_ERROR(connection->shared_->token.Open());
   auto servers = Servers::Open(address, options);
-  if (absl::IsInvalidArgument(servers.status())) return servers.status();
+  if (!servers.ok() && !absl::IsUnavailable(servers.status())) return servers.status();
   const absl::Status status =
       servers.ok() ? (*servers)->CheckHealth(DeadlineAfter(options.timeout)) : servers.status();
   if (!status.ok()) return connection->NoAnswer(status);
@@ -78,6 +81,9 @@ absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& reques
     const std::shared_ptr<Link> link = servers.Choose(route);
     grpc::ClientContext context;
     context.set_deadline(deadline);
+    context.AddMetadata(kBytesHeader, absl::StrCat(request.Length()));
+    const std::string token = shared_->token.Get();
+    if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
     grpc::ByteBuffer reply;
     const grpc::Status status = link->Call(path.c_str(), context, request, reply);
     if (status.ok()) {
@@ -105,9 +111,14 @@ absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& reques
       const bool misrouted =
           !route.instance.empty() && !instance.empty() && instance != route.instance;
       if (misrouted && servers.MayReach(route.instance)) continue;
-      if (!options().retry_when_busy || TrailerOf(context, kRetryTrailer).empty()) return result;
+      if (absl::IsUnauthenticated(result) && shared_->token.Get(true) != token) continue;
+      int hint = 0;
+      if (!options().retry_when_busy || !absl::SimpleAtoi(TrailerOf(context, kRetryTrailer), &hint))
+        return result;
+      // Another server may have room sooner.
+      if (servers.working() == 1) longest_wait = Larger(longest_wait, Smaller(hint, 1000));
     }
-    longest_wait = Smaller(2 * longest_wait, lost ? 200 : 500);
+    longest_wait = Smaller(2 * longest_wait, lost ? 200 : 1000);
     const milliseconds wait(1 + std::random_device()() % longest_wait);
     if (system_clock::now() + 2 * wait >= deadline) return result;
     std::this_thread::sleep_for(wait);
@@ -140,7 +151,7 @@ std::future<absl::Status> Connection::RunAsync(std::function<absl::Status()> wor
 int64_t Connection::BandBytesFor(const std::vector<ByteSpan>& buffers) const {
   // A GPU copies one band in while it copies another out.
   constexpr int64_t kCopiedBandBytes = int64_t{16} << 20;
-  int64_t limit = INT64_MAX;
+  int64_t limit = kMaxElements;
   bool any_shared = false;
   int64_t unshared = 0;
   for (const ByteSpan buffer : buffers) {

@@ -59,7 +59,8 @@ class BandedGemm {
   bool FitsOneCall(const std::vector<TensorRef>& b) const {
     int64_t others = settings_.bias ? settings_.bias->spec.TotalBytes() : 0;
     for (const TensorRef& tensor : b) others += tensor.spec.TotalBytes();
-    return Larger(InputBytes(rows()) + others, output_.spec.TotalBytes()) <= BandBytes(b);
+    return Larger(InputBytes(rows()) + others, output_.spec.TotalBytes()) <= BandBytes(b) &&
+           !TakesTooLong(rows());
   }
 
   bool ReadsItsOutput() const {
@@ -81,6 +82,7 @@ class BandedGemm {
     limit_ = BandBytes({});
     const BandGrid bands =
         BandsOf({rows(), columns}, {Larger(least, kLeastRows), columns}, limit_, [&](Extent band) {
+          if (TakesTooLong(band.rows)) return INT64_MAX;
           return Larger(InputBytes(band.rows), output_.spec.WithExtent(band).TotalBytes());
         });
     return connection_.RunAll(bands.size(), [&](int64_t i) { return RunBand(b, bands[i]); });
@@ -89,6 +91,14 @@ class BandedGemm {
  private:
   Direction direction() const { return settings_.options.a_direction; }
   int64_t rows() const { return output_.spec.extent().rows; }
+
+  // Well within what a server takes in one call.
+  bool TakesTooLong(int64_t count) const {
+    const int64_t depth = Along(direction(), a_.spec.extent()).columns;
+    return 2 * static_cast<double>(count * output_.spec.extent().columns) *
+               static_cast<double>(depth) >
+           0x1p43;
+  }
 
   std::vector<ByteSpan> Inputs(std::vector<TensorRef> tensors) const {
     tensors.push_back(a_);

@@ -7,11 +7,16 @@
 #include <random>
 
 #include "absl/strings/str_split.h"
+#include "client/cpp/security.h"
 
 namespace blockscale {
 namespace {
 
 bool IsUnix(const std::string& address) { return address.starts_with("unix:"); }
+
+bool IsLocal(const std::string& target) {
+  return IsUnix(target) || target.starts_with("ipv4:127.") || target.starts_with("ipv6:[::1]");
+}
 
 // gRPC's targets for each address of a name, in random order so that clients' homes differ.
 absl::StatusOr<std::vector<std::string>> TargetsOf(const std::string& name) {
@@ -37,7 +42,9 @@ absl::StatusOr<std::vector<std::string>> TargetsOf(const std::string& name) {
   return targets;
 }
 
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& target, const std::string& name) {
+std::shared_ptr<grpc::Channel> NewChannel(
+    const std::string& target, const std::string& authority,
+    const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   // Tensors go to the address given, whatever proxy the environment names for the web.
@@ -50,12 +57,12 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& target, const std::
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);  // The time allowed to connect.
+  arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, authority);
   if (!IsUnix(target)) {
-    arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
     arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   }
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(target, credentials, arguments);
 }
 
 absl::Status AskHealth(const Link& link, std::chrono::system_clock::time_point deadline) {
@@ -104,6 +111,7 @@ absl::StatusOr<std::unique_ptr<Servers>> Servers::Open(const std::string& addres
     }
   }
   auto servers = std::make_unique<Servers>(std::move(names), options);
+  BS_ASSIGN_OR_RETURN(servers->credentials_, CredentialsFor(options.security));
   BS_RETURN_IF_ERROR(servers->Resolve());
   return servers;
 }
@@ -116,6 +124,13 @@ absl::Status Servers::Resolve() {
     status.Update(targets.status());
     for (const std::string& target : targets.value_or(std::vector<std::string>()))
       found.emplace_back(target, name);
+  }
+  const ClientSecurity& security = options_.security;
+  const bool exposes_token =
+      !security.UsesTls() && !(security.token.empty() && security.token_file.empty());
+  for (const auto& [target, name] : found) {
+    if (exposes_token && !IsLocal(target))
+      return Invalid("a token would go to ", Quoted(name), " in plaintext; use TLS");
   }
   const std::scoped_lock lock(mutex_);
   resolved_ = Clock::now();
@@ -132,9 +147,12 @@ absl::Status Servers::Resolve() {
 }
 
 void Servers::AddLinks(const std::string& target, const std::string& name) {
+  std::string authority = options_.security.server_name;
+  if (authority.empty()) authority = IsUnix(name) ? "localhost" : name;
   for (int i = 0; i <= options_.connections; ++i) {
-    links_.push_back(std::make_shared<Link>(
-        Link{target, NewChannel(target, name), i == 0, i > 0 || options_.connections == 0}));
+    links_.push_back(
+        std::make_shared<Link>(Link{target, NewChannel(target, authority, credentials_), i == 0,
+                                    i > 0 || options_.connections == 0}));
   }
 }
 

@@ -62,6 +62,7 @@ class Servers {
 
   const std::vector<std::string> names_;
   const ClientOptions options_;
+  std::shared_ptr<grpc::ChannelCredentials> credentials_;
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
   std::shared_ptr<Link> home_;

@@ -6,6 +6,7 @@
 #include "absl/strings/strip.h"
 #include "client/checkpoint/files.h"
 #include "client/cli/recipe_flags.h"
+#include "client/cli/security_flags.h"
 
 namespace blockscale::load {
 namespace {
@@ -58,6 +59,9 @@ void AddRunFlags(CLI::App& app, Flags& flags) {
   client.Switch("--shared-bands", "Copy bands through shared memory in place of the socket");
   client.Value("--timeout", "TIME", "For each RPC, retries included (default 30s)");
   client.Switch("--no-retry-when-busy", "Count a busy server's refusal as an error");
+  client.Switch("--tls", cli::kTlsHelp);
+  for (const cli::SecurityFlag& flag : cli::kSecurityFlags)
+    client.Value(flag.name, flag.kind, flag.help);
 
   const FlagGroup load{app, flags, "Load"};
   load.Value("--workload", "FILE", "A mix: request flags, --name and --weight, a job to a line");

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/checkpoint/files.h"
+#include "client/cli/security_flags.h"
 #include "client/load/command_line.h"
 #include "client/load/workload.h"
 #include "proto/tuning.h"
@@ -69,6 +70,7 @@ absl::StatusOr<ClientOptions> ClientOptionsOf(const Flags& flags) {
   BS_RETURN_IF_ERROR(flags.ReadNumber("--connections", 0, 64, options.connections));
   BS_RETURN_IF_ERROR(flags.ReadNumber("--band-bytes", 1024, 0x1p30, options.band_bytes));
   BS_RETURN_IF_ERROR(flags.ReadNumber("--bands-in-flight", 1, 256, options.bands_in_flight));
+  BS_ASSIGN_OR_RETURN(options.security, cli::SecurityOf(flags.values));
   return options;
 }
 

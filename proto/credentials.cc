@@ -1,0 +1,60 @@
+#include "proto/credentials.h"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+#include <fstream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+#include "proto/descriptor.h"
+
+namespace blockscale {
+
+absl::Status CheckTlsFiles(const std::string& certificate, const std::string& key,
+                           const std::string& authorities) {
+  for (const std::string& path : {certificate, key, authorities}) {
+    if (!path.empty()) BS_RETURN_IF_ERROR(ReadSecretFile(path).status());
+  }
+  const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_method()),
+                                                                  SSL_CTX_free);
+  SSL_CTX_set_default_passwd_cb(context.get(), [](char*, int, int, void*) { return 0; });
+  const auto bad = [](const std::string& path, const std::string& what) {
+    ERR_clear_error();
+    return Invalid(Quoted(path), " is not ", what);
+  };
+  if (!authorities.empty() &&
+      SSL_CTX_load_verify_locations(context.get(), authorities.c_str(), nullptr) != 1) {
+    return bad(authorities, "PEM certificates");
+  }
+  if (certificate.empty()) return absl::OkStatus();
+  if (SSL_CTX_use_certificate_chain_file(context.get(), certificate.c_str()) != 1)
+    return bad(certificate, "a usable PEM certificate");
+  if (SSL_CTX_use_PrivateKey_file(context.get(), key.c_str(), SSL_FILETYPE_PEM) != 1 ||
+      SSL_CTX_check_private_key(context.get()) != 1) {
+    return bad(key, "the unencrypted PEM key of " + Quoted(certificate));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {
+  constexpr size_t kLargest = 1 << 20;
+  std::ifstream file(path, std::ios::binary);
+  std::string text;
+  char block[4096];
+  while (text.size() <= kLargest && file.read(block, sizeof block).gcount() > 0)
+    text.append(block, file.gcount());
+  if (!file.is_open() || file.bad()) return SystemError("read " + Quoted(path));
+  if (text.size() > kLargest) return Invalid(Quoted(path), " is larger than 1 MiB");
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    return Invalid(Quoted(path), " is UTF-16; save it as UTF-8");
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+}
+
+absl::Status CheckToken(const std::string& token) {
+  if (!token.empty() && token.size() <= 4096 && std::ranges::all_of(token, absl::ascii_isgraph))
+    return absl::OkStatus();
+  return Invalid("a token is one word of up to 4096 printable ASCII characters");
+}
+
+}  // namespace blockscale

@@ -1,0 +1,18 @@
+// Checks of the certificates and tokens that servers and clients are given.
+#pragma once
+
+#include "kernels/format/status.h"
+
+namespace blockscale {
+
+// gRPC would only log a bad file, and then fail every handshake. An empty path is not checked.
+absl::Status CheckTlsFiles(const std::string& certificate, const std::string& key,
+                           const std::string& authorities);
+
+// Without a byte-order mark.
+absl::StatusOr<std::string> ReadSecretFile(const std::string& path);
+
+// Whether it can travel in metadata. No error repeats it.
+absl::Status CheckToken(const std::string& token);
+
+}  // namespace blockscale

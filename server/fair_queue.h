@@ -1,0 +1,66 @@
+// Calls that wait for a worker, ordered so that clients get equal shares of the work.
+#pragma once
+
+#include <chrono>
+#include <list>
+#include <map>
+
+#include "kernels/backend.h"
+
+namespace blockscale::server {
+
+// What one client has in the server.
+struct Share {
+  int64_t calls = 0;
+  int64_t bytes = 0;
+  double served = 0;  // The queue's clock once its latest call is done.
+};
+
+class Job {
+ public:
+  virtual ~Job() = default;
+  virtual void Work(Stream& stream) = 0;
+  // After Work. Admission does not touch the job again.
+  virtual void Done() = 0;
+  // In place of those two, for a job that loses its place in the queue.
+  virtual void Refuse(const absl::Status& status) = 0;
+
+  // These stay as they are from Admission::Enter on.
+  std::string client;
+  std::chrono::system_clock::time_point deadline;
+  // These are Admission's.
+  Share* share = nullptr;
+  int64_t bytes = 0;
+  double work = 0;
+  uint64_t arrival = 0;
+};
+
+// Start-time fair queueing: the next job is of the client that has had the least work done since
+// it began to wait. Not thread-safe.
+class FairQueue {
+ public:
+  void Push(Job& job);
+  // REQUIRES: it is not empty.
+  Job& Pop();
+  bool Remove(Job& job);
+
+  int64_t size() const { return size_; }
+  int64_t SizeOf(const Share& share) const;
+  // The work that would run before this job if it were pushed now.
+  double WorkAhead(const Job& job) const;
+  // The newest job of the client for which `weight` is greatest, or null if there is none.
+  Job* NewestOfHeaviest(const std::function<int64_t(const Share&)>& weight) const;
+
+ private:
+  struct Line {
+    std::list<Job*> jobs;
+    double work = 0;
+  };
+
+  std::map<const Share*, Line> lines_;
+  int64_t size_ = 0;
+  uint64_t arrivals_ = 0;
+  double clock_ = 0;
+};
+
+}  // namespace blockscale::server

@@ -1,0 +1,30 @@
+// The command line of blockscale-server.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "server/server.h"
+
+namespace blockscale::server {
+
+struct Flags {
+  ServerOptions server;
+  std::string device = "auto";
+  std::string log_level = "info";
+  double drain_seconds = 25;
+
+  // Sets the limits that were not given and depend on the machine.
+  void FitLimitsTo(const DeviceInfo& device_info);
+
+  std::optional<int64_t> memory_limit_bytes;
+  std::optional<int64_t> max_message_bytes;
+  std::optional<int64_t> call_budget_bytes;
+  std::optional<int64_t> resident_budget_bytes;
+  std::optional<double> max_gemm_flops;
+};
+
+// Or the exit status, once it has printed help or an error.
+std::variant<Flags, int> ParseFlags(int argc, char** argv);
+
+}  // namespace blockscale::server
