@@ -8,6 +8,8 @@
 
 #include <future>
 
+#include "kernels/format/portable.h"
+
 namespace blockscale::server {
 namespace {
 

@@ -34,13 +34,15 @@ target_link_libraries(test_server PUBLIC
   test_cases blockscale_client blockscale_cpu blockscale_server PRIVATE CURL::libcurl)
 
 add_subdirectory(emulator)
+add_subdirectory(fuzz)
+add_subdirectory(stress)
 
 add_executable(service_test
   client/bands_test.cc client/many_test.cc client/servers_test.cc client/shards_test.cc
   proto/wire_test.cc
-  server/api_test.cc server/flow_test.cc server/gemm_api_test.cc
+  server/admission_test.cc server/api_test.cc server/flow_test.cc server/gemm_api_test.cc
   server/regions_test.cc server/resident_test.cc)
-target_link_libraries(service_test PRIVATE test_server GTest::gtest_main)
+target_link_libraries(service_test PRIVATE fake_device test_server GTest::gtest_main)
 add_suite(service service_test)
 
 add_executable(load_test client/load_test.cc)

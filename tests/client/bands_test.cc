@@ -1,8 +1,10 @@
 // Whatever the band size and transport, the client's results are those of the whole tensor at once.
 #include <cmath>
 
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/gemm_oracle.h"
 #include "tests/client/arena.h"
+#include "tests/stress/fake_device.h"
 
 namespace blockscale {
 namespace {
@@ -10,13 +12,16 @@ namespace {
 class Bands : public testing::Test {
  protected:
   Client AnyClient(Random& random) {
-    return Must(
-        Client::Connect(server_.server().address(), {.band_bytes = int64_t{2000} << (random() % 8),
-                                                     .connections = static_cast<int>(random() % 3),
-                                                     .shared_memory = random() % 2 == 0}));
+    return Must(Client::Connect((random() % 2 == 0 ? server_ : dirty_).server().address(),
+                                {.band_bytes = int64_t{2000} << (random() % 8),
+                                 .connections = static_cast<int>(random() % 3),
+                                 .shared_memory = random() % 2 == 0}));
   }
 
   TestServer server_;
+  // Its buffers come full of junk, which a byte that no kernel wrote would pass to the client.
+  Faults no_faults_;
+  TestServer dirty_{server::Limits{}, NewFakeDevice(NewCpuBackend(), no_faults_)};
 };
 
 TEST_F(Bands, QuantizeDequantizeAndRelayoutEqualTheReference) {

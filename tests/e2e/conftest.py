@@ -1,5 +1,10 @@
 import contextlib
+import fcntl
+import os
+import re
+import socket
 import subprocess
+import time
 import urllib.request
 from pathlib import Path
 
@@ -22,6 +27,22 @@ def succeeds(*arguments, **options):
     return result.stdout
 
 
+def fails(*flags, **options):
+    """What the server says when it does not start."""
+    result = subprocess.run(
+        [BIN / "blockscale-server", *flags], capture_output=True, text=True, timeout=60, **options
+    )
+    assert result.returncode > 0
+    return result.stderr
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
 def normal(*shape, dtype=np.float32):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
@@ -38,19 +59,30 @@ class Server:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return direct.open(f"http://{self.metrics_address}/metrics").read().decode()
 
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        series = re.findall(rf"^blockscale_{name}(\{{.*\}})? (\S+)$", self.metrics(), re.M)
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        return sum(float(n) for text, n in series if all(label in text for label in wanted))
+
+    def status(self, field):
+        """One of the process's sizes in /proc, in bytes."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
+
 
 @pytest.fixture
 def start_server(tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
-        def start(*flags):
+        def start(*flags, program=(BIN / "blockscale-server",), env=None):
             log = tmp_path_factory.mktemp("server") / "log"
-            command = [BIN / "blockscale-server", *flags]
+            command = [*program, *flags]
             for flag in {"--listen", "--metrics-listen"} - set(flags):
                 command += [flag, "127.0.0.1:0"]
             errors = stack.enter_context(log.open("w"))
             process = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True)
+                subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env)
             )
             stack.callback(process.kill)
             return Server(process, log)
@@ -61,6 +93,40 @@ def start_server(tmp_path_factory):
 @pytest.fixture
 def server(start_server):
     return start_server("--device", "cpu")
+
+
+@pytest.fixture(params=["plain", "asan", "tsan"])
+def rig(request, start_server):
+    """For the suites in stress/, whose rig imports this file."""
+    from rig import Rig
+
+    with contextlib.ExitStack() as stack:
+        yield Rig(request.param, start_server, stack)
+
+
+class Region:
+    """Shared memory of a stock client, by the protocol that AttachRequest documents."""
+
+    def __init__(self, stock, size):
+        self.file = os.memfd_create("test", os.MFD_ALLOW_SEALING)
+        os.posix_fallocate(self.file, 0, size)
+        fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.connect(stock.call("Describe").server.region_socket.replace("@", "\0"))
+        socket.send_fds(self.socket, [b"x"], [self.file])
+        self.name = self.socket.recv(512).decode()
+        stock.call("Attach", region=self.name)
+
+    def close(self):
+        if self.socket.fileno() >= 0:
+            self.socket.close()
+            os.close(self.file)
+
+
+@pytest.fixture
+def share():
+    with contextlib.ExitStack() as stack:
+        yield lambda stock, size: stack.enter_context(contextlib.closing(Region(stock, size)))
 
 
 @pytest.fixture(autouse=True)

@@ -7,17 +7,9 @@ import signal
 import subprocess
 
 import pytest
-from conftest import BIN, ROOT, succeeds
+from conftest import ROOT, fails, succeeds
 
 needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
-
-
-def fails(*flags, **options):
-    result = subprocess.run(
-        [BIN / "blockscale-server", *flags], capture_output=True, text=True, timeout=60, **options
-    )
-    assert result.returncode > 0
-    return result.stderr
 
 
 def test_sigterm_exits_zero_and_every_log_line_is_json(server, weights):

@@ -1,15 +1,13 @@
 """The command line's ways to a server: shared memory, lists and names."""
 
 import os
-import re
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import BIN, normal, succeeds
+from conftest import BIN, eventually, normal, succeeds
 from safetensors.numpy import save_file
 
 QUANTIZE = ["quantize", "large", "--format", "nvfp4", "--force", "-o"]
@@ -21,7 +19,7 @@ def large():
 
 
 def quantize_calls(server):
-    return sum(map(int, re.findall(r'requests_total\{.*"Quantize"\} (\d+)', server.metrics())))
+    return server.metric("requests_total", method="Quantize")
 
 
 def test_the_private_server_gives_the_same_bytes_as_a_list(large, start_server):
@@ -43,19 +41,14 @@ def test_every_address_of_a_name_gets_bands(large, start_server):
 
 
 def test_a_client_killed_in_mid_call_leaves_no_region(server):
-    def await_regions(wanted):
-        for _ in range(2000):
-            if wanted(int(re.search(r"^blockscale_regions (\d+)", server.metrics(), re.M)[1])):
-                return
-            time.sleep(0.01)
-        pytest.fail(server.metrics())
-
     load = [BIN / "blockscale-load", "--server", server.address, "--op", "quantize"]
     load += ["--format", "mxfp8", "--shape", "4096x4096", "--transport", "shared"]
     with subprocess.Popen([*load, "--duration", "60s"]) as client:
         try:
-            await_regions(lambda count: count > 0 and quantize_calls(server))
+            eventually(lambda: server.metric("regions") and quantize_calls(server))
         finally:
             client.send_signal(signal.SIGKILL)
-    await_regions(lambda count: count == 0 and 'pool="regions"} 0\n' in server.metrics())
+    eventually(
+        lambda: server.metric("regions") == server.metric("memory_bytes", pool="regions") == 0
+    )
     assert "cpu" in succeeds("info", "--server", server.address)
