@@ -157,7 +157,7 @@ TEST_F(Api, ScalesSizedFromTheStrideAreRefusedWithTheRightSize) {
 
 TEST_F(Api, ASmallRequestCannotAskForAHugeReply) {
   v1::GemmRequest request;
-  WriteSpec(TensorSpec::Quantized(RecipeOf("format=mxfp8"), {1 << 20, 0}), request.mutable_a());
+  WriteSpec(TensorSpec::Quantized(RecipeOf("format=mxfp8"), {1 << 18, 0}), request.mutable_a());
   *request.mutable_b() = request.a();
   EXPECT_THAT(server_.Call(&Stub::Gemm, request),
               Refused(absl::StatusCode::kOutOfRange, "the reply would have"));

@@ -67,7 +67,7 @@ TEST_F(Flow, MemoryIsBudgeted) {
   const auto of_rows = [](int64_t rows) {
     return QuantizeRequestOf(Constant({rows, 1024}, 1), RecipeOf("format=mxfp8"));
   };
-  EXPECT_THAT(server_.Call(&Stub::Quantize, of_rows(4096)),
+  EXPECT_THAT(server_.Call(&Stub::Quantize, of_rows(2100)),
               Refused(absl::StatusCode::kResourceExhausted, "larger than max"));
   EXPECT_THAT(server_.Call(&Stub::Quantize, of_rows(1024)),
               Refused(absl::StatusCode::kOutOfRange, "bands"));
