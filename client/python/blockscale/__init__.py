@@ -1,0 +1,58 @@
+"""The Python client of blockscale: MXFP8, MXFP4, NVFP4 and blockwise FP8 for numpy and PyTorch.
+
+with blockscale.local() as client:
+    quantized = client.quantize(weights, "nvfp4")
+"""
+
+from .aio import AsyncClient
+from .client import Client, local
+from .descriptions import Options, PartLayout, PeerSupport, Plan, ServerInfo, Usage
+from .errors import (
+    AbortedError,
+    DeadlineExceededError,
+    Error,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnimplementedError,
+)
+from .recipe import Recipe
+from .tensors import Maxima, Piece, QuantizedTensor, Resident, Shard, Statistics
+
+__all__ = [
+    "AbortedError",
+    "AsyncClient",
+    "Client",
+    "DeadlineExceededError",
+    "Error",
+    "FailedPreconditionError",
+    "InternalError",
+    "InvalidArgumentError",
+    "Maxima",
+    "NotFoundError",
+    "Options",
+    "OutOfRangeError",
+    "PartLayout",
+    "PeerSupport",
+    "PermissionDeniedError",
+    "Piece",
+    "Plan",
+    "QuantizedTensor",
+    "Recipe",
+    "Resident",
+    "ResourceExhaustedError",
+    "ServerInfo",
+    "Shard",
+    "Statistics",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "UnimplementedError",
+    "Usage",
+    "local",
+]

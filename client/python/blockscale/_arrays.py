@@ -1,0 +1,130 @@
+"""numpy arrays and PyTorch tensors, their types, and their bytes.
+
+Types go by their names, which ml_dtypes and PyTorch share. A device is PyTorch's name for it, or
+None for numpy.
+"""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .descriptions import PartLayout
+from .errors import InvalidArgumentError
+from .recipe import Recipe
+from .tensors import DTypeName
+
+PLAIN_TYPES: dict[DTypeName, str] = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_PLAIN_NAMES = {spelling: name for name, kind in PLAIN_TYPES.items() for spelling in (name, kind)}
+_CODE_TYPES = {
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2fnuz": "float8_e5m2fnuz",
+    "e2m1": "float4_e2m1fn_x2",
+}
+_INTEGERS = {1: "uint8", 2: "int16", 4: "int32"}
+
+
+def loaded_torch() -> Any:
+    """None unless the program has imported it, as it has if there is a tensor."""
+    return sys.modules.get("torch")
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(loaded_torch(), "Tensor", ()))
+
+
+def check_array(role: str, array: Any) -> None:
+    if is_tensor(array):
+        if array.layout != loaded_torch().strided or array.is_meta or array.is_nested:
+            raise InvalidArgumentError(f"{role} must be a dense tensor that has its data")
+    elif not isinstance(array, np.ndarray | np.generic):
+        raise TypeError(f"{role} is a {type(array).__name__}, not a numpy array or PyTorch tensor")
+
+
+def device_of(array: Any) -> str | None:
+    return str(array.device) if is_tensor(array) else None
+
+
+def is_torch_type(dtype: Any) -> bool:
+    return isinstance(dtype, getattr(loaded_torch(), "dtype", ()))
+
+
+def type_name(dtype: Any) -> str:
+    if is_torch_type(dtype):
+        return str(dtype).removeprefix("torch.")
+    return dtype if isinstance(dtype, str) else str(np.dtype(dtype).type.__name__)
+
+
+def plain_name(role: str, dtype: Any) -> DTypeName:
+    """Of a numpy or PyTorch type, or of a name such as bf16 or bfloat16."""
+    name = type_name(dtype)
+    if name in _PLAIN_NAMES:
+        return _PLAIN_NAMES[name]
+    advice = "put codes in a QuantizedTensor" if name.startswith(("float8", "float4")) else ""
+    raise InvalidArgumentError(
+        f"{role} is {name}; it must be bfloat16, float16 or float32"
+        + (f"; {advice or 'convert it first'}" if role != "dtype" else "")
+    )
+
+
+def part_type(recipe: Recipe, part: str, layout: PartLayout) -> str:
+    if layout.dtype != "U8":
+        return "int32" if layout.dtype == "I32" else "float32"
+    if part.endswith("data"):
+        return _CODE_TYPES[str(recipe.element)]
+    return "float8_e4m3fn" if recipe.format == "nvfp4" else "float8_e8m0fnu"
+
+
+def numpy_type(name: str) -> Any:
+    """numpy has no type for two FP4 codes in a byte."""
+    return np.dtype(getattr(ml_dtypes, name, None) or getattr(np, name, np.uint8))
+
+
+def _torch_type(name: str) -> Any:
+    import torch
+
+    # Older releases lack the E8M0 and FP4 types.
+    return getattr(torch, name, torch.uint8)
+
+
+def empty(shape: tuple[int, ...], name: str, device: str | None) -> Any:
+    if device is None:
+        return np.empty(shape, numpy_type(name))
+    dtype = _torch_type(name)
+    return loaded_torch().empty(shape, dtype=dtype, device=device)
+
+
+def over(buffer: NDArray[np.uint8], shape: tuple[int, ...], name: str, device: str | None) -> Any:
+    """An array of the host's memory in `buffer`."""
+    if device is None:
+        return buffer.view(numpy_type(name)).reshape(shape)
+    dtype = _torch_type(name)
+    integers = buffer.view(_INTEGERS[dtype.itemsize]).reshape(shape)
+    return loaded_torch().from_numpy(integers).view(dtype)
+
+
+def integer_tensor(tensor: Any) -> Any:
+    """A view that every PyTorch operator takes, as few do the narrow types."""
+    return tensor.detach().resolve_neg().view(_torch_type(_INTEGERS[tensor.dtype.itemsize]))
+
+
+def bits_of(array: Any) -> NDArray[Any]:
+    """The elements as unsigned integers, in place unless they are on another device."""
+    if is_tensor(array):
+        array = integer_tensor(array).cpu().numpy()
+    array = np.asarray(array)
+    order = ">" if array.dtype.byteorder == ">" else "<"
+    bits: NDArray[Any] = array.view(f"{order}u{array.itemsize}")
+    return bits
+
+
+def assign(array: Any, bits: NDArray[Any]) -> None:
+    if is_tensor(array):
+        integers = bits.view(_INTEGERS[bits.itemsize])
+        integer_tensor(array).copy_(loaded_torch().from_numpy(integers))
+    else:
+        bits_of(array)[...] = bits

@@ -1,0 +1,73 @@
+"""Joining pieces, which may share rows, nibbles and scales, by the server's Convert."""
+
+from typing import Any
+
+from ._memory import Memory, device_of
+from ._operands import whole_of
+from ._resident import Temporaries, download
+from ._session import Session
+from ._transfer import Transfer
+from ._wire import encode, enum_number
+from .errors import InvalidArgumentError
+from .recipe import ScaleLayout
+from .tensors import Piece, QuantizedTensor
+
+
+def _check_cover(pieces: list[Piece[Any]]) -> None:
+    """The server would notice a missing shard only if it left whole rows uncovered."""
+    if len(shapes := {piece.whole_shape for piece in pieces}) > 1:
+        raise InvalidArgumentError(f"the pieces are of different tensors: {sorted(shapes)}")
+    _, _, rows, columns = whole_of(pieces[0].whole_shape)
+    ranges = sorted(
+        (piece.elements.start, piece.elements.stop) for piece in pieces if piece.elements
+    )
+    covered = 0
+    for start, stop in [*ranges, (rows * columns, 0)]:
+        if start > covered:
+            raise InvalidArgumentError(f"no piece holds elements {covered} to {start}")
+        if start < covered:
+            raise InvalidArgumentError(f"two pieces hold element {start}")
+        covered = stop
+
+
+def join(session: Session, pieces: list[Any], layout: ScaleLayout | None) -> QuantizedTensor[Any]:
+    shards = [piece for piece in pieces if isinstance(piece, Piece)]
+    if not pieces or len(shards) not in (0, len(pieces)):
+        raise InvalidArgumentError(
+            "join takes pieces of shards, or quantized tensors; at least one"
+        )
+    if shards:
+        _check_cover(shards)
+    tensors = [shard.tensor for shard in shards] or pieces
+    first_rows = [getattr(piece, "first_row", None) for piece in pieces]
+    memory = Memory(session)
+    operands = {
+        f"piece {index}": memory.quantized(f"piece {index}", tensor, both=True)
+        for index, tensor in enumerate(tensors)
+    }
+
+    def work() -> QuantizedTensor[Any]:
+        with Temporaries(session, list(operands.values())) as held:
+            fitted = held.fit(operands, session.message_bytes).values()
+
+            def request(transfer: Transfer) -> dict[str, Any]:
+                return {
+                    "pieces": [
+                        encode("ConvertRequest.Piece", tensor=transfer.send(each), first_row=row)
+                        for each, row in zip(fitted, first_rows, strict=True)
+                    ],
+                    "scale_layout": layout and enum_number("ScaleLayout", layout, "scale_layout"),
+                    "shape": shards[0].whole_shape if shards else None,
+                }
+
+            whole = held.adopt(held.call("Convert", request, tensors[0].dtype))
+            output = Memory(session)
+            assert whole.recipe is not None
+            result, target = output.new_quantized(
+                whole.recipe, whole.shape, whole.dtype, device_of(tensors[0])
+            )
+            download(session, whole.handle, target)
+            output.finish()
+            return result
+
+    return session.surviving_restarts(work)

@@ -1,0 +1,156 @@
+"""The asyncio client: the blocking one's calls on threads, so that no copy holds up the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from ._arrays import loaded_torch
+from ._memory import device_of
+from ._tasks import Result, Scope, within
+from .client import Client, local
+from .descriptions import Options, Path
+from .errors import UnavailableError
+
+if TYPE_CHECKING:
+    from typing import Self, Unpack
+
+Arguments = ParamSpec("Arguments")
+
+# Later calls wait their turn.
+_MOST_CALLS = 64
+
+
+def _current_streams(arguments: list[Any]) -> list[Any]:
+    """PyTorch's current streams belong to a thread, and the call's tensors were made on them."""
+    torch = loaded_torch()
+    if torch is None or not torch.cuda.is_initialized():
+        return []
+    lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
+    devices = {device_of(value) for values in lists for value in values}
+    gpus = [device for device in devices if device and device.startswith("cuda")]
+    return [torch.cuda.current_stream(device) for device in [*gpus, None]]
+
+
+def _awaitable(
+    method: Callable[Concatenate[Client, Arguments], Result],
+) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
+    @functools.wraps(method)
+    async def call(
+        self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
+        streams = _current_streams([*args, *kwargs.values()])
+        return await self._run(lambda client: method(client, *args, **kwargs), streams)
+
+    return call
+
+
+class AsyncClient:
+    """Has the methods of `Client`, and connects at the first call or on `async with`.
+
+    Cancelling a call cancels its RPCs. By the time it raises, the client has stopped reading and
+    writing its arrays.
+    """
+
+    def __init__(self, address: str, **options: Unpack[Options]) -> None:
+        self._open: Callable[[], Client] = lambda: Client(address, **options)
+        self._client: Client | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._threads = concurrent.futures.ThreadPoolExecutor(_MOST_CALLS, "blockscale")
+
+    @classmethod
+    def local(
+        cls,
+        device: str = "auto",
+        *,
+        program: Path | None = None,
+        flags: Sequence[str] = (),
+        **options: Unpack[Options],
+    ) -> Self:
+        """With a private server, as `blockscale.local` starts one."""
+        client = cls("")
+        client._open = lambda: local(device, program=program, flags=flags, **options)
+        return client
+
+    def _connect(self) -> Client:
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the client is closed")
+            self._client = self._client or self._open()
+            return self._client
+
+    async def _run(self, work: Callable[[Client], Result], streams: list[Any]) -> Result:
+        if self._closed:
+            raise UnavailableError("the client is closed")
+        scope = Scope()
+
+        def run() -> Result:
+            for stream in streams:
+                loaded_torch().cuda.set_stream(stream)
+            with within(scope):
+                return work(self._connect())
+
+        job = self._threads.submit(run)
+        done = asyncio.wrap_future(job)
+        try:
+            await asyncio.wait([done])
+        except asyncio.CancelledError:
+            scope.cancel()
+            job.cancel()
+            while not done.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([done])
+            if not done.cancelled():
+                done.exception()  # Or asyncio would log it.
+            raise
+        return done.result()
+
+    def _close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if self._client is not None:
+            self._client.close()
+        self._threads.shutdown()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._run(lambda client: None, [])
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    info = _awaitable(Client.info)
+    describe = _awaitable(Client.describe)
+    usage = _awaitable(Client.usage)
+    quantize = _awaitable(Client.quantize)
+    dequantize = _awaitable(Client.dequantize)
+    relayout = _awaitable(Client.relayout)
+    amax = _awaitable(Client.amax)
+    gemm = _awaitable(Client.gemm)
+    quantize_many = _awaitable(Client.quantize_many)
+    dequantize_many = _awaitable(Client.dequantize_many)
+    shard_amax = _awaitable(Client.shard_amax)
+    quantize_shard = _awaitable(Client.quantize_shard)
+    join = _awaitable(Client.join)
+    upload = _awaitable(Client.upload)
+    download = _awaitable(Client.download)
+    resident = _awaitable(Client.resident)
+    release = _awaitable(Client.release)
+    quantize_resident = _awaitable(Client.quantize_resident)
+    dequantize_resident = _awaitable(Client.dequantize_resident)
+    gemm_resident = _awaitable(Client.gemm_resident)
+    shared_empty = _awaitable(Client.shared_empty)
+    shared_quantized = _awaitable(Client.shared_quantized)
