@@ -7,10 +7,22 @@ add_library(blockscale_files
   checkpoint/files.cc checkpoint/safetensors.cc checkpoint/strict_json.cc checkpoint/tensor_file.cc)
 target_link_libraries(blockscale_files PUBLIC blockscale_format PRIVATE nlohmann_json::nlohmann_json)
 
+add_library(blockscale_checkpoint
+  checkpoint/check.cc checkpoint/compare.cc checkpoint/config.cc checkpoint/folder.cc
+  checkpoint/index.cc checkpoint/model.cc checkpoint/name_list.cc checkpoint/output_folder.cc
+  checkpoint/plan.cc checkpoint/roles.cc checkpoint/rows.cc checkpoint/scan_values.cc
+  checkpoint/scheme.cc checkpoint/selection.cc checkpoint/shard_writer.cc checkpoint/staged_file.cc
+  checkpoint/workers.cc)
+# gRPC's package finds RE2, which it needs too.
+target_link_libraries(blockscale_checkpoint
+  PUBLIC blockscale_client blockscale_files re2::re2
+  PRIVATE absl::str_format nlohmann_json::nlohmann_json)
+
 add_executable(blockscale
+  cli/check_verb.cc cli/convert_verb.cc
   cli/child_server.cc cli/describe_verbs.cc cli/flags.cc cli/gemm_verb.cc cli/join_verbs.cc
   cli/main.cc cli/progress.cc cli/quantize_verbs.cc cli/report.cc cli/session.cc cli/steps.cc)
 target_link_libraries(blockscale PRIVATE
-  blockscale_client blockscale_files absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+  blockscale_checkpoint absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_subdirectory(load)

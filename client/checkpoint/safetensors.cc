@@ -22,16 +22,6 @@ absl::StatusOr<int> BitsPerElement(const std::string& dtype) {
   return found->second;
 }
 
-absl::StatusOr<int64_t> ByteCount(const std::string& dtype, const Shape& shape) {
-  BS_ASSIGN_OR_RETURN(const int bits, BitsPerElement(dtype));
-  BS_RETURN_IF_ERROR(CheckShape(shape));
-  const Extent extent = ExtentOf(shape);
-  const int64_t total = extent.rows * extent.columns * bits;
-  if (total % 8 != 0)
-    return Invalid(dtype, " ", ToString(shape), " is not a whole number of bytes");
-  return total / 8;
-}
-
 // Names the files that people mistake for safetensors.
 const char* WhatElse(std::string_view file) {
   if (file.starts_with("version https://git-lfs"))
@@ -103,6 +93,16 @@ absl::Status CheckTiling(const std::map<std::string, StoredTensor>& tensors, Byt
 
 }  // namespace
 
+absl::StatusOr<int64_t> ByteCount(const std::string& dtype, const Shape& shape) {
+  BS_ASSIGN_OR_RETURN(const int bits, BitsPerElement(dtype));
+  BS_RETURN_IF_ERROR(CheckShape(shape));
+  const Extent extent = ExtentOf(shape);
+  const int64_t total = extent.rows * extent.columns * bits;
+  if (total % 8 != 0)
+    return Invalid(dtype, " ", ToString(shape), " is not a whole number of bytes");
+  return total / 8;
+}
+
 absl::StatusOr<Safetensors> ParseSafetensors(ByteSpan file) {
   BS_ASSIGN_OR_RETURN(const std::string_view text, HeaderOf(file));
   BS_ASSIGN_OR_RETURN(const Json header, Within("its header", ParseJsonObject(text)));
@@ -133,7 +133,7 @@ std::optional<DType> DTypeOf(const StoredTensor& tensor) {
   return std::nullopt;
 }
 
-absl::Status SafetensorsWriter::Declare(const std::string& name, const std::string& dtype,
+absl::Status SafetensorsHeader::Declare(const std::string& name, const std::string& dtype,
                                         const Shape& shape) {
   Entry entry{dtype, shape};
   BS_ASSIGN_OR_RETURN(entry.bits, BitsPerElement(dtype));
@@ -144,8 +144,7 @@ absl::Status SafetensorsWriter::Declare(const std::string& name, const std::stri
   return Invalid("the output would have two tensors called ", Quoted(name));
 }
 
-absl::Status SafetensorsWriter::Open(const std::string& path, const Metadata& metadata,
-                                     bool replace) {
+absl::Status SafetensorsHeader::Arrange(const Metadata& metadata) {
   Json header = Json::object();
   if (!metadata.empty()) header[kMetadataKey] = metadata;
   int64_t end = 0;
@@ -166,16 +165,26 @@ absl::Status SafetensorsWriter::Open(const std::string& path, const Metadata& me
     return Invalid("the output's header would have ", text.size(), " bytes, and the limit is ",
                    kLongestHeader);
   }
-  data_start_ = 8 + std::ssize(text);
-  BS_ASSIGN_OR_RETURN(file_, OutputFile::Create(path, data_start_ + end, replace));
-  StoreAt<uint64_t>(file_->bytes().data(), 0, text.size());
-  std::ranges::copy(text, file_->bytes().begin() + 8);
+  bytes_ = std::string(8, '\0') + text;
+  StoreAt<uint64_t>(reinterpret_cast<uint8_t*>(bytes_.data()), 0, text.size());
+  file_size_ = std::ssize(bytes_) + end;
+  return absl::OkStatus();
+}
+
+int64_t SafetensorsHeader::OffsetOf(const std::string& name) const {
+  return std::ssize(bytes_) + entries_.at(name).offset;
+}
+
+absl::Status SafetensorsWriter::Open(const std::string& path, const Metadata& metadata,
+                                     bool replace) {
+  BS_RETURN_IF_ERROR(header_.Arrange(metadata));
+  BS_ASSIGN_OR_RETURN(file_, OutputFile::Create(path, header_.file_size(), replace));
+  std::ranges::copy(header_.bytes(), file_->bytes().begin());
   return absl::OkStatus();
 }
 
 std::span<uint8_t> SafetensorsWriter::BytesOf(const std::string& name) const {
-  const Entry& entry = entries_.at(name);
-  return file_->bytes().subspan(data_start_ + entry.offset, entry.bytes);
+  return file_->bytes().subspan(header_.OffsetOf(name), header_.SizeOf(name));
 }
 
 }  // namespace blockscale

@@ -8,6 +8,8 @@ namespace {
 // A pass of its own, because the library's parse callback takes quadratic time on a large object.
 class Checker : public nlohmann::json_sax<Json> {
  public:
+  explicit Checker(size_t deepest) : deepest_(deepest) {}
+
   bool null() override { return true; }
   bool boolean(bool) override { return true; }
   bool number_integer(number_integer_t) override { return true; }
@@ -35,7 +37,7 @@ class Checker : public nlohmann::json_sax<Json> {
  private:
   bool Enter() {
     keys_.emplace_back();
-    if (keys_.size() > 8) status = Invalid("it is nested more than 8 deep");
+    if (keys_.size() > deepest_) status = Invalid("it is nested more than ", deepest_, " deep");
     return status.ok();
   }
 
@@ -44,13 +46,14 @@ class Checker : public nlohmann::json_sax<Json> {
     return true;
   }
 
+  size_t deepest_;
   std::vector<std::set<std::string>> keys_;
 };
 
 }  // namespace
 
-absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
-  Checker checker;
+absl::StatusOr<Json> ParseJsonObject(std::string_view text, size_t deepest) {
+  Checker checker(deepest);
   if (!Json::sax_parse(text, &checker)) return checker.status;
   Json value = Json::parse(text);
   if (!value.is_object()) return Invalid("it is not a JSON object");

@@ -9,8 +9,8 @@ namespace blockscale {
 
 using Json = nlohmann::json;
 
-// Refuses a repeated key, whose meaning readers disagree on, and nesting past 8 levels.
-absl::StatusOr<Json> ParseJsonObject(std::string_view text);
+// Refuses a repeated key, whose meaning readers disagree on, and nesting past `deepest` levels.
+absl::StatusOr<Json> ParseJsonObject(std::string_view text, size_t deepest = 8);
 
 // Null if `object` is not an object or lacks the key.
 const Json& Member(const Json& object, const char* key);

@@ -60,6 +60,14 @@ class CommandLine {
     CLI::App& join = AddFileVerb("join", "Join files of quantized shards", Join, {});
     join.add_option("IN", flags_.inputs, "Safetensors files, in order")->required();
     AddValue<ScaleLayout>(join, "--scale-layout", "Default: that of the first file");
+
+    AddConvertOptions(AddVerb("convert", "Convert a Hugging Face model folder", Convert));
+
+    CLI::App& check = AddVerb("check", "Look for faults in a Hugging Face model folder", Check);
+    check.add_option("DIR", flags_.inputs, "The model's folder")->required()->expected(1);
+    AddText(check, "--against", "SRC_DIR", "Compare each tensor with this model's");
+    AddValue<uint64_t>(check, "--tensor-parallel",
+                       "Look for splits among N ranks that cut a block");
   }
 
   int Run(int argc, char** argv) {
@@ -135,6 +143,30 @@ class CommandLine {
                        "For a shard: the position of its first element in that tensor");
     AddValue<DType>(command, "--model-dtype", "For a shard: what to round it to first");
     AddRecipeOptions(command, flags_.recipe, true);
+  }
+
+  void AddConvertOptions(CLI::App& convert) {
+    convert.add_option("SRC_DIR", flags_.inputs, "The model's folder")->required()->expected(1);
+    convert.add_option("-o,--output", flags_.output, "The folder to write")->required();
+    AddText(convert, "--format", Choices<Format>() + "|bf16", "")->required();
+    AddText(convert, "--layout", "hf|compressed-tensors|modelopt",
+            "Default: hf for fp8-block, else compressed-tensors");
+    convert.add_option("--skip", flags_.skip, "Leave these unquantized too; may be repeated")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    convert.add_option("--only", flags_.only, "Quantize none but these; may be repeated")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    convert.add_flag("--dry-run", flags_.dry_run, "Show the plan, and write nothing");
+    convert.add_flag("--force", flags_.force, "Replace a model in the output folder");
+    convert.add_flag("--requantize", flags_.requantize,
+                     "Quantize afresh what the source has in this format already");
+    AddText(convert, "--part", "I/N", "Do one of N workers' share; I runs from 1 to N");
+    AddValue<uint64_t>(convert, "--shard-bytes",
+                       "The most in a shard of several tensors (default 2^31)");
+    AddValue<Peer>(convert, "--like", "Library whose bytes to match (default: the layout's own)");
+    AddValue<ScaleRounding>(convert, "--scale-rounding", "How an MX scale is rounded");
+    AddValue<ScaleKind>(convert, "--scale-type", "Of fp8-block (default fp32)");
   }
 
   void AddGemmOptions(CLI::App& gemm) {

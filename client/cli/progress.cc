@@ -21,11 +21,25 @@ void Progress::Update(double share) {
   if (!on_terminal_ || total_ == 0 || now - last_drawn_ < std::chrono::milliseconds(200)) return;
   last_drawn_ = now;
   visible_ = true;
+  std::cerr << absl::StrFormat("\r\x1b[K%s: %.56s", Standing(share), tensor_);
+}
+
+std::string Progress::Standing(double share) const {
   const double fraction = (static_cast<double>(done_) + share * static_cast<double>(current_)) /
-                          static_cast<double>(total_);
-  const double elapsed = std::chrono::duration<double>(now - start_).count();
-  std::cerr << absl::StrFormat("\r\x1b[K%3.0f%%, %.0f s left: %.56s", 100 * fraction,
-                               elapsed * (1 - fraction) / std::max(fraction, 1e-6), tensor_);
+                          static_cast<double>(std::max<int64_t>(total_, 1));
+  const double elapsed = std::chrono::duration<double>(Clock::now() - start_).count();
+  return absl::StrFormat("%3.0f%%, %.0f s left", 100 * fraction,
+                         elapsed * (1 - fraction) / std::max(fraction, 1e-6));
+}
+
+void Progress::Advance(const std::string& tensor, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  Begin(tensor, bytes);
+  Update(1);
+}
+
+void Progress::Log(const std::string& done) {
+  if (!on_terminal_) std::cerr << absl::StrCat(Standing(1), ": ", done, "\n");
 }
 
 void Progress::Clear() {

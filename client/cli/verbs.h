@@ -16,6 +16,11 @@ struct Flags {
   std::string output;
   bool force = false;
 
+  bool dry_run = false;
+  bool requantize = false;
+  std::vector<std::string> skip;
+  std::vector<std::string> only;
+
   bool stats = false;
   OptionTexts recipe;
   std::vector<std::string> tensors;
@@ -58,5 +63,7 @@ absl::Status Dequantize(const Flags& flags);
 absl::Status Gemm(const Flags& flags);
 // With one input, only changes the scale layout.
 absl::Status Join(const Flags& flags);
+absl::Status Convert(const Flags& flags);
+absl::Status Check(const Flags& flags);
 
 }  // namespace blockscale::cli

@@ -1,4 +1,5 @@
 // Quantize and Amax in bands, of whole tensors and of shards.
+#include "client/cpp/scan_amax.h"
 #include "client/cpp/transfer.h"
 
 namespace blockscale {
@@ -139,14 +140,13 @@ Bits LargestMagnitudeBits(const TensorRef& input) {
   return largest;
 }
 
-// NaN or Inf if the tensor holds one. Reading it here spares sending it twice.
+}  // namespace
+
 float ScanAmax(const TensorRef& input) {
   if (input.spec.dtype == DType::kFp32) return FloatOf(LargestMagnitudeBits<int32_t>(input));
   const auto bits = static_cast<uint16_t>(LargestMagnitudeBits<int16_t>(input));
   return input.spec.dtype == DType::kBf16 ? FromBf16(bits) : FromFp16(bits);
 }
-
-}  // namespace
 
 absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe,
                               const TensorBuffers& output, const QuantizeSettings& settings) const {
@@ -159,6 +159,7 @@ absl::Status Client::Quantize(const TensorRef& input, const Recipe& recipe,
       !SeesWholeGlobalScale(
           recipe, extent,
           rows.Bands(*connection_, recipe, maxima.has_blocks(), output)[0].extent)) {
+    // Reading the tensor here spares sending it twice.
     const bool scans = SharesGlobalScale(recipe) && !connection_->InGpu(input.parts[Part::kData]);
     if (const float amax = scans ? ScanAmax(input) : FloatOf(kNanBits); IsFinite(amax)) {
       maxima.global[Direction::kRowwise] = {amax};

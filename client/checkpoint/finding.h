@@ -1,0 +1,37 @@
+// What is wrong with a checkpoint.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/format/status.h"
+
+namespace blockscale::checkpoint {
+
+struct Finding {
+  std::string kind;     // Such as "missing-scale". docs/checkpoints.md lists them.
+  std::string subject;  // A tensor, or else a file.
+  std::string problem;
+  std::string fix;
+  bool fault = true;  // If not, a warning: some loaders are fine with it.
+
+  std::string ToString() const { return absl::StrCat(Quoted(subject), ": ", problem, "; ", fix); }
+};
+
+using Findings = std::vector<Finding>;
+
+inline absl::Status FirstFault(const Findings& findings) {
+  for (const Finding& finding : findings) {
+    if (finding.fault) return Invalid(finding.ToString());
+  }
+  return absl::OkStatus();
+}
+
+// OK if every tensor could be read. Those that an index leaves out still can.
+inline absl::Status CheckReadable(Findings findings) {
+  std::erase_if(findings,
+                [](const Finding& finding) { return finding.kind == "incomplete-index"; });
+  return FirstFault(findings);
+}
+
+}  // namespace blockscale::checkpoint

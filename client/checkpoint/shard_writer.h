@@ -1,0 +1,44 @@
+// Streams the shards of a plan from the source to the output.
+#pragma once
+
+#include "client/checkpoint/plan.h"
+#include "client/checkpoint/rows.h"
+#include "client/checkpoint/staged_file.h"
+
+namespace blockscale::checkpoint {
+
+class ShardWriter {
+ public:
+  ShardWriter(const Plan& plan, Workers& workers, OnProgress on_progress)
+      : plan_(plan), workers_(workers), on_progress_(std::move(on_progress)) {}
+
+  absl::Status Write(const ShardPlan& shard, const StagedFile& file);
+
+ private:
+  // Rows of a job, or bytes of one that is flat.
+  struct Slice {
+    const Job* job;
+    Rows rows;
+    int64_t source_bytes;
+  };
+
+  absl::Status FindMaxima(std::span<const Job> jobs);
+  absl::Status WriteJobs(std::span<const Job> jobs);
+  absl::Status WriteSlices(std::span<const Slice> slices, Workspace& workspace) const;
+  absl::Status WriteFlat(const Slice& slice, Workspace& workspace) const;
+  absl::Status WriteValues(const Slice& slice, const TensorRef& values, Workspace& workspace) const;
+  absl::Status WriteCodes(const Slice& slice, ByteSpan codes, ByteSpan scales) const;
+  absl::Status WriteGlobalScales(const Job& job) const;
+  // As the recipe states it.
+  float GlobalScale(const Job& job) const;
+  absl::Status Put(const std::string& tensor, int64_t offset, ByteSpan bytes) const;
+
+  const Plan& plan_;
+  Workers& workers_;
+  OnProgress on_progress_;
+  std::map<size_t, float> maxima_;  // By family.
+  const ShardPlan* shard_ = nullptr;
+  const StagedFile* file_ = nullptr;
+};
+
+}  // namespace blockscale::checkpoint

@@ -1,0 +1,191 @@
+// The verb convert.
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "client/checkpoint/check.h"
+#include "client/checkpoint/output_folder.h"
+#include "client/checkpoint/shard_writer.h"
+#include "client/cli/verbs.h"
+
+namespace blockscale::cli {
+namespace {
+
+using namespace checkpoint;
+
+struct Outcome {
+  int64_t written = 0;  // Shards.
+  int64_t reused = 0;
+  std::vector<int> waiting;  // Parts.
+  double seconds = 0;
+};
+
+absl::StatusOr<ConvertOptions> ConvertOptionsOf(const Flags& flags) {
+  ConvertOptions options{.skip = flags.skip, .only = flags.only, .requantize = flags.requantize};
+  BS_ASSIGN_OR_RETURN(options.recipe.like, flags.Value<Peer>("--like"));
+  BS_ASSIGN_OR_RETURN(options.recipe.scale_rounding,
+                      flags.Value<ScaleRounding>("--scale-rounding"));
+  BS_ASSIGN_OR_RETURN(options.recipe.scale_type, flags.Value<ScaleKind>("--scale-type"));
+  BS_ASSIGN_OR_RETURN(const auto shard_bytes, flags.Value<uint64_t>("--shard-bytes"));
+  if (shard_bytes)
+    options.shard_bytes = static_cast<int64_t>(Smaller<uint64_t>(*shard_bytes, INT64_MAX));
+  BS_ASSIGN_OR_RETURN(const auto layout, flags.Value<Layout>("--layout"));
+  if (flags.Value<DType>("--format").value_or(std::nullopt) == DType::kBf16) return options;
+  const auto format = flags.Value<Format>("--format");
+  if (!format.ok()) return Invalid(format.status().message(), ", bf16");
+  BS_ASSIGN_OR_RETURN(options.target, FindScheme(format->value(), layout));
+  BS_RETURN_IF_ERROR(options.target->RecipeWith(options.recipe).status());
+  return options;
+}
+
+// Refuses NVFP4 scales that would make the output wrong.
+absl::Status CheckKeptScales(const Model& model, const Plan& plan) {
+  std::set<std::string> kept;
+  for (const ShardPlan& shard : plan.shards) {
+    for (const Job& job : shard.jobs) {
+      if (job.action == Action::kRelayout && job.weight->global_scale != nullptr)
+        kept.insert(job.weight->global_scale->name);
+    }
+  }
+  Findings findings;
+  BS_RETURN_IF_ERROR(CheckGlobalScales(model, findings));
+  std::erase_if(findings, [&](const Finding& finding) {
+    if (finding.kind == "sibling-scales") return !kept.contains(finding.subject);
+    const bool of_inputs = absl::StrContains(finding.subject, ".input_");
+    return of_inputs && (finding.kind != "bad-scale" || !plan.quantization.input_scales);
+  });
+  return FirstFault(findings);
+}
+
+absl::StatusOr<Outcome> Run(const Flags& flags, const Model& model, const Plan& plan,
+                            PartOfWork part) {
+  const auto start = std::chrono::steady_clock::now();
+  BS_ASSIGN_OR_RETURN(const auto session, Session::Open(flags));
+  BS_ASSIGN_OR_RETURN(OutputFolder output,
+                      OutputFolder::Open(flags.output, model.folder(), plan, part, flags.force));
+  std::vector<const ShardPlan*> shards = part.ShardsOf(plan);
+  Outcome outcome;
+  outcome.reused =
+      std::erase_if(shards, [&](const ShardPlan* shard) { return output.Has(*shard); });
+  Progress progress;
+  for (const ShardPlan* shard : shards) progress.Expect(shard->source_bytes);
+  Workers workers(&session->client(), !flags.Text("--server"));
+  ShardWriter writer(plan, workers, std::bind_front(&Progress::Advance, &progress));
+  // One shard reaches the disk while the next is made.
+  std::future<absl::Status> committing;
+  const auto committed = [&] { return committing.valid() ? committing.get() : absl::OkStatus(); };
+  for (const ShardPlan* shard : shards) {
+    BS_ASSIGN_OR_RETURN(auto file, output.Begin(*shard));
+    BS_RETURN_IF_ERROR(writer.Write(*shard, *file));
+    BS_RETURN_IF_ERROR(committed());
+    committing = std::async(std::launch::async, [&output, shard, file = std::move(file)] {
+      return output.Commit(*shard, *file);
+    });
+    if (++outcome.written < std::ssize(shards)) progress.Log(shard->name);
+  }
+  BS_RETURN_IF_ERROR(committed());
+  BS_ASSIGN_OR_RETURN(outcome.waiting, output.Finish());
+  outcome.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return outcome;
+}
+
+// "model.layers.*.mlp.gate.weight" for each layer's.
+std::string PatternOf(std::string name) {
+  static const RE2 kNumber(R"(\.\d+\.)");
+  RE2::GlobalReplace(&name, kNumber, ".*.");
+  return name;
+}
+
+const std::string& TensorOf(const Job& job) {
+  return job.flat() ? job.weight->data->name : job.weight->name;
+}
+
+void PrintJson(const Plan& plan, const std::optional<Outcome>& outcome) {
+  const Scheme* const target = plan.quantization.scheme;
+  nlohmann::json json{{"format", target != nullptr ? NameOf(target->format) : "bf16"},
+                      {"layout", target != nullptr ? NameOf(target->layout) : "hf"},
+                      {"notes", plan.notes},
+                      {"complete", outcome && outcome->waiting.empty()}};
+  for (const ShardPlan& shard : plan.shards) {
+    json["shards"][shard.name] = shard.header.file_size();
+    for (const Job& job : shard.jobs) {
+      nlohmann::json& entry = json["tensors"][TensorOf(job)];
+      entry = {{"action", NameOf(job.action)}, {"shard", shard.name}};
+      if (!job.reason.empty()) entry["skipped"] = job.reason;
+    }
+  }
+  if (outcome) {
+    json.update({{"shards_written", outcome->written},
+                 {"shards_reused", outcome->reused},
+                 {"waiting_for_parts", outcome->waiting},
+                 {"seconds", outcome->seconds}});
+  }
+  std::cout << json.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) << "\n";
+}
+
+void PrintText(const Flags& flags, const Plan& plan, const std::optional<Outcome>& outcome) {
+  // By pattern and reason: how many, and one of them.
+  std::map<std::pair<std::string, std::string>, std::pair<int64_t, std::string>> skipped;
+  int64_t converted = 0;
+  int64_t source_bytes = 0;
+  int64_t output_bytes = 0;
+  for (const ShardPlan& shard : plan.shards) {
+    source_bytes += shard.source_bytes;
+    output_bytes += shard.header.file_size();
+    for (const Job& job : shard.jobs) {
+      converted += job.action != Action::kCopy && job.reason.empty();
+      if (!outcome) {
+        std::cout << absl::StrFormat("%-10s %s%s\n", NameOf(job.action), Quoted(TensorOf(job)),
+                                     job.reason.empty() ? "" : ", skipped: " + job.reason);
+      } else if (!job.reason.empty()) {
+        auto& [count, name] = skipped[{PatternOf(TensorOf(job)), job.reason}];
+        name = ++count == 1 ? Quoted(TensorOf(job))
+                            : absl::StrCat(count, " of ", Quoted(PatternOf(TensorOf(job))));
+      }
+    }
+  }
+  for (const auto& [key, group] : skipped)
+    std::cout << "skipped " << group.second << ": " << key.second << "\n";
+  for (const std::string& note : plan.notes) std::cout << "note: " << note << "\n";
+  if (outcome && outcome->reused != 0)
+    std::cout << "resumed: kept " << outcome->reused << " shards of an earlier run\n";
+  if (outcome && !outcome->waiting.empty()) {
+    std::cout << absl::StrFormat("wrote %d shards in %.2f s; %s still needs part %s\n",
+                                 outcome->written, outcome->seconds, Quoted(flags.output),
+                                 absl::StrJoin(outcome->waiting, ", "));
+    return;
+  }
+  const Scheme* const target = plan.quantization.scheme;
+  std::cout << absl::StrFormat(
+      "%s %d tensors to %s in %s: %d bytes to %d%s\n", outcome ? "converted" : "would convert",
+      converted, target != nullptr ? target->ToString() : "bf16", Quoted(flags.output),
+      source_bytes, output_bytes, outcome ? absl::StrFormat(" in %.2f s", outcome->seconds) : "");
+}
+
+}  // namespace
+
+absl::Status Convert(const Flags& flags) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size then fails a write, as a full disk does.
+  BS_ASSIGN_OR_RETURN(const ConvertOptions options, ConvertOptionsOf(flags));
+  BS_ASSIGN_OR_RETURN(const PartOfWork part,
+                      Within("--part", PartOfWork::Parse(flags.Text("--part").value_or("1/1"))));
+  Findings findings;
+  BS_ASSIGN_OR_RETURN(const Model model, Model::Open(flags.inputs[0], findings));
+  BS_RETURN_IF_ERROR(OutputFolder::CheckApart(flags.output, model.folder()));
+  BS_RETURN_IF_ERROR(Within(Quoted(flags.inputs[0]), CheckReadable(findings)));
+  BS_ASSIGN_OR_RETURN(Plan plan, Plan::Of(model, options));
+  BS_RETURN_IF_ERROR(Within(Quoted(flags.inputs[0]), CheckKeptScales(model, plan)));
+  for (const Finding& finding : findings) {
+    if (finding.kind == "stray-shard") plan.notes.push_back(finding.ToString());
+  }
+  std::optional<Outcome> outcome;
+  if (!flags.dry_run) {
+    BS_ASSIGN_OR_RETURN(outcome, Run(flags, model, plan, part));
+  }
+  flags.json ? PrintJson(plan, outcome) : PrintText(flags, plan, outcome);
+  return absl::OkStatus();
+}
+
+}  // namespace blockscale::cli
