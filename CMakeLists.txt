@@ -14,6 +14,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
 include(cmake/dependencies.cmake)
+include(cmake/hip.cmake)
 include(cmake/cuda.cmake)
 
 add_subdirectory(kernels)

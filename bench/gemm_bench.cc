@@ -1,4 +1,4 @@
-// Times GEMMs in turns with a peer: OpenBLAS on the CPU; cuBLASLt or a copy on a GPU.
+// Times GEMMs in turns with a peer: OpenBLAS on the CPU; the vendor's library or a copy on a GPU.
 // docs/performance.md has the method. Usage: blockscale-gemm-bench [--benchmark_* flags] [DEVICE
 // [KERNEL]]
 #include <dlfcn.h>
@@ -107,7 +107,7 @@ void Measure(benchmark::State& state, const Setup& setup, const Case& test) try 
   // Against the library's own scaling, neither side pays for packing A's scales; against bf16, we
   // pay for widening A.
   const Contender ours = KernelOn(backend, problem, test.ours.empty() ? setup.kernel : test.ours,
-                                  test.peer == "cublaslt-native");
+                                  test.peer.ends_with("-native"));
   Contender peer;
   if (test.peer == "openblas") {
     peer = OpenBlas(problem, test.shape);
@@ -162,7 +162,11 @@ std::vector<Case> CpuCases() {
   return cases;
 }
 
-std::vector<Case> GpuCases(bool hopper) {
+std::vector<Case> GpuCases(Backend& backend) {
+  const std::set<std::string> kernels = backend.KernelNames();
+  const bool hopper = kernels.contains("hopper-wgmma");
+  const bool amd = backend.info().backend == "hip";
+  const char* const widened = amd ? "hipblaslt-bf16" : "cublaslt-bf16";
   const GemmShape large[] = {Dense(4096, 7168, 16384), Dense(4096, 4096, 7168),
                              Dense(4096, 2880, 2880)};
   std::vector<Case> cases;
@@ -177,19 +181,26 @@ std::vector<Case> GpuCases(bool hopper) {
   against_library(Experts(128), "hopper-wgmma", 1.3);
   for (const auto& [a, b] : kPairs) {
     for (const GemmShape& shape : large) {
-      if (b != std::string(kBlockwiseWeights))
-        cases.push_back({shape, a, b, "", "cublaslt-bf16", 0.9});
+      if (b != std::string(kBlockwiseWeights)) cases.push_back({shape, a, b, "", widened, 0.9});
     }
     for (const int64_t rows : {1, 16})
-      cases.push_back({Dense(rows, 7168, 16384), a, b, "", "copy", 0.8});
+      cases.push_back({Dense(rows, 7168, 16384), a, b, amd ? "gpu-skinny" : "", "copy", 0.8});
   }
+  // An MFMA kernel earns its place ahead of the library by matching it.
+  const auto mfma = [&](const char* ours, const char* a, const char* b, const char* peer) {
+    if (!kernels.contains(ours)) return;
+    for (const GemmShape& shape : {large[1], large[2], Experts(128)})
+      cases.push_back({shape, a, b, ours, peer, 1.0});
+  };
+  mfma("mfma-blockwise", kBlockwise, kBlockwiseWeights, widened);
+  for (const char* format : {"format=mxfp8", "format=mxfp4"})
+    mfma("mfma-scaled", format, format, "hipblaslt-native");
+  mfma("mfma-bf16", "format=nvfp4", "format=nvfp4", widened);
   return cases;
 }
 
 void RegisterAll(const Setup& setup) {
-  for (const Case& test : setup.on_host()
-                              ? CpuCases()
-                              : GpuCases(setup.backend.KernelNames().contains("hopper-wgmma"))) {
+  for (const Case& test : setup.on_host() ? CpuCases() : GpuCases(setup.backend)) {
     const std::string name = absl::StrCat(test.ours.empty() ? "default" : test.ours, "/",
                                           NameOf(RecipeOf(test.b).format), "/", test.shape.Name());
     benchmark::RegisterBenchmark(name.c_str(), Measure, std::cref(setup), test)

@@ -1,6 +1,9 @@
 # Turns CUDA on if nvcc is found, and sets BLOCKSCALE_WITH_CUDA.
 option(BLOCKSCALE_CUDA "Build the CUDA back end if nvcc is found" ON)
 set(BLOCKSCALE_WITH_CUDA OFF)
+if(BLOCKSCALE_WITH_HIP)
+  return()
+endif()
 
 if(BLOCKSCALE_CUDA)
   find_package(CUDAToolkit 12.0 QUIET)

@@ -1,4 +1,5 @@
-# What `scripts/gpu-check --bundle` packs: the programs, and every library of theirs but glibc.
+# What `scripts/gpu-check --bundle` packs: the programs, and every library of theirs but glibc
+# and ROCm.
 set(programs blockscale blockscale-server blockscale-bench blockscale-gemm-bench
   blockscale-transport-bench device_test)
 set(in_bundle COMPONENT gpu-check EXCLUDE_FROM_ALL)
@@ -11,7 +12,7 @@ endforeach()
 
 install(TARGETS ${programs} RUNTIME_DEPENDENCY_SET bundled_libraries DESTINATION bin ${in_bundle})
 install(RUNTIME_DEPENDENCY_SET bundled_libraries DESTINATION lib ${in_bundle}
-  PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv)\\.so")
+  PRE_EXCLUDE_REGEXES "^ld-linux" "^libamdhip64" "^lib(c|m|dl|rt|pthread|resolv)\\.so")
 install(PROGRAMS scripts/gpu-check DESTINATION scripts ${in_bundle})
 install(FILES bench/peers.py DESTINATION bench ${in_bundle})
 install(FILES tests/conformance.py DESTINATION tests ${in_bundle})

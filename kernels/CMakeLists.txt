@@ -25,20 +25,38 @@ target_compile_options(blockscale_cpu PRIVATE -fno-trapping-math -fopenmp-simd)
 add_library(blockscale_devices devices.cc)
 target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)
 
-# The tests build these again for the emulator.
 set(gpu_sources
   gpu/amax.cu gpu/dequantize_rows.cu gpu/gemm_skinny.cu gpu/gemm_tiles.cu gpu/pack.cu
   gpu/quantize_rows.cu gpu/quantize_tiles.cu gpu/runs.cu
-  gpu/gpu_backend.cc gpu/gpu_stream.cc gpu/sharing.cc
-  cuda/cublaslt_gemm.cc cuda/hopper_gemm.cu)
-list(TRANSFORM gpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
-set(BLOCKSCALE_GPU_SOURCES ${gpu_sources} PARENT_SCOPE)
+  gpu/gpu_backend.cc gpu/gpu_stream.cc gpu/library_gemm.cc gpu/sharing.cc)
+set(cuda_sources cuda/cuda_kernels.cc cuda/hopper_gemm.cu)
+set(hip_sources hip/hip_kernels.cc hip/mfma_gemm.cu)
+# The tests build these again for the emulator.
+set(emulated_sources ${gpu_sources} ${cuda_sources} ${hip_sources})
+list(TRANSFORM emulated_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(BLOCKSCALE_GPU_SOURCES ${emulated_sources} PARENT_SCOPE)
 
 if(BLOCKSCALE_WITH_CUDA)
-  add_library(blockscale_cuda ${gpu_sources} cuda/cublaslt.cc)
+  add_library(blockscale_cuda ${gpu_sources} ${cuda_sources} cuda/cublaslt.cc)
   target_compile_options(blockscale_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${BLOCKSCALE_NVCC_FLAGS}>")
   # The static runtime finds the driver when first used, so the server starts without one.
   target_link_libraries(blockscale_cuda PUBLIC blockscale_kernels PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_link_libraries(blockscale_devices PRIVATE blockscale_cuda)
-  target_compile_definitions(blockscale_devices PRIVATE BLOCKSCALE_WITH_CUDA)
+  target_compile_definitions(blockscale_devices PRIVATE BLOCKSCALE_GPU="cuda")
+endif()
+
+if(BLOCKSCALE_WITH_HIP)
+  set(device_sources ${gpu_sources} ${hip_sources})
+  list(FILTER device_sources INCLUDE REGEX "\\.cu$")
+  set_source_files_properties(${device_sources} PROPERTIES LANGUAGE HIP)
+  add_library(blockscale_hip ${gpu_sources} ${hip_sources} hip/hipblaslt.cc)
+  target_compile_options(blockscale_hip PRIVATE "$<$<COMPILE_LANGUAGE:HIP>:${BLOCKSCALE_HIP_FLAGS}>")
+  target_compile_definitions(blockscale_hip PRIVATE BLOCKSCALE_WITH_HIP __HIP_PLATFORM_AMD__)
+  target_include_directories(blockscale_hip SYSTEM PRIVATE ${ROCM_PATH}/include)
+  find_library(hip_runtime amdhip64 HINTS ${ROCM_PATH}/lib REQUIRED NO_CACHE)
+  target_link_libraries(blockscale_hip PUBLIC blockscale_kernels PRIVATE ${hip_runtime} ${CMAKE_DL_LIBS})
+  # HIP has no static runtime. This finds the shared one at start, and later hipBLASLt beside it.
+  target_link_options(blockscale_hip INTERFACE "LINKER:-rpath,${ROCM_PATH}/lib")
+  target_link_libraries(blockscale_devices PRIVATE blockscale_hip)
+  target_compile_definitions(blockscale_devices PRIVATE BLOCKSCALE_GPU="hip")
 endif()

@@ -94,6 +94,39 @@ HostTensor GemmSample(Random& random, int64_t rows) {
   return tensor;
 }
 
+// Every value of an element, each tie between two and its neighbours, with both signs. Each block
+// begins with the largest value, which makes its scale 1.
+HostTensor CastSample(const ElementSpec& spec) {
+  std::vector<float> values{-0.0F, -0x1p-140F};
+  for (uint32_t code = 0; code < spec.max_code; ++code) {
+    const uint32_t tie = BitsOf((Decode(spec, code) + Decode(spec, code + 1)) / 2);
+    for (const float value : {Decode(spec, code), FloatOf(tie - 1), FloatOf(tie), FloatOf(tie + 1)})
+      values.insert(values.end(), {value, -value});
+  }
+  const int64_t rows = CeilDiv(std::ssize(values), 31);
+  HostTensor tensor = HostTensor::Zeros(DType::kFp32, {rows, 32});
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    tensor.Set(i / 31, 0, spec.max);
+    tensor.Set(i / 31, 1 + i % 31, values[i]);
+  }
+  return tensor;
+}
+
+// A chip's conversions have rules that no manual states, such as the sign of a zero.
+void CheckCasts(Tester& tester) {
+  for (const char* text : {"format=mxfp8", "format=mxfp8 element=e5m2", "format=mxfp4",
+                           "format=mxfp8 element=e4m3fnuz", "format=mxfp8 element=e5m2fnuz"}) {
+    const Recipe recipe = RecipeOf(text);
+    const HostTensor input = CastSample(SpecOf(recipe.element));
+    const HostQuantized quantized = tester.Quantized(input, text);
+    tester.Compare<QuantizeArgs>(
+        "quantize", text, [&](const HostOperations& on) { return on.Quantize(input, recipe); });
+    tester.Compare<DequantizeArgs>("dequantize", text, [&](const HostOperations& on) {
+      return on.Dequantize(quantized, DType::kBf16, Direction::kRowwise);
+    });
+  }
+}
+
 bool SameStats(const ErrorStats& a, const ErrorStats& b) {
   return a.saturated == b.saturated && a.underflowed == b.underflowed &&
          a.largest_error == b.largest_error &&
@@ -133,6 +166,7 @@ SelfTestReport SelfTest(Backend& backend) {
       return on.Relayout(quantized, LayoutsOf(recipe.format)[1]);
     });
   }
+  CheckCasts(tester);
   return tester.report;
 }
 
@@ -145,6 +179,9 @@ SelfTestReport SelfTestGemm(Backend& backend, const std::string& named) {
       {"format=fp8-block", "format=fp8-block block=128x128 scale-type=fp32", 130},
       {"format=fp8-block", "format=fp8-block", 80, {10, 0, 70}},
       {"format=mxfp8", "format=mxfp8 scale-layout=swizzled", 32},
+      {"format=mxfp4", "format=mxfp4", 32},
+      {"format=mxfp8 element=e5m2", "format=mxfp4", 20},
+      {"format=fp8-block element=e5m2", "format=fp8-block element=e4m3fnuz", 20},
       {"format=nvfp4", "format=nvfp4 scale-layout=swizzled", 7},
       {"format=nvfp4", "format=nvfp4", 32}};
   Tester tester(backend, named);

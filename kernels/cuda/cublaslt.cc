@@ -1,14 +1,10 @@
-#include "kernels/cuda/cublaslt.h"
-
 #include <cublasLt.h>
 #include <dlfcn.h>
 
-#include <mutex>
-#include <optional>
-
 #include "kernels/gpu/gpu_stream.h"
+#include "kernels/gpu/library.h"
 
-namespace blockscale::cuda {
+namespace blockscale::gpu {
 namespace {
 
 // The library is half a gigabyte, and the server must start where it is missing.
@@ -118,40 +114,25 @@ class Descriptors {
                   int64_t outer) {
     constexpr cudaDataType_t kTypes[] = {CUDA_R_16BF,    CUDA_R_16F,     CUDA_R_32F,
                                          CUDA_R_8F_E4M3, CUDA_R_8F_E5M2, kE2M1Type};
-    constexpr int64_t kBits[] = {16, 16, 32, 8, 8, 4};
     const auto type = static_cast<int>(matrix.type);
     Note(library_.MatrixLayoutInit_internal(&layout, sizeof layout, kTypes[type], inner, outer,
-                                            matrix.pitch * 8 / kBits[type]));
+                                            StrideOf(matrix)));
   }
 
   const Library& library_;
   bool accepted_ = true;
 };
 
-std::optional<cublasLtMatmulAlgo_t> PlanOf(const LtProduct& product, Descriptors& descriptors) {
-  constexpr size_t kMostPlans = 4096;
-  static std::mutex mutex;
-  static std::map<std::vector<int64_t>, std::optional<cublasLtMatmulAlgo_t>> plans;
-  std::vector<int64_t> key{product.m, product.n, product.k};
-  for (const LtMatrix& matrix : {product.a, product.b, product.d}) {
-    key.insert(key.end(), {static_cast<int64_t>(matrix.type), static_cast<int64_t>(matrix.scaling),
-                           matrix.pitch});
-  }
-  const std::scoped_lock lock(mutex);
-  if (const auto found = plans.find(key); found != plans.end()) return found->second;
-  if (plans.size() == kMostPlans) plans.clear();
-  return plans[key] = descriptors.FindAlgorithm();
-}
-
 }  // namespace
 
-absl::Status LtMultiply(Stream& stream, const LtProduct& product, uint8_t* workspace) {
+absl::Status CublasLtMultiply(Stream& stream, const LtProduct& product, uint8_t* workspace) {
   const Library* const library = LoadedLibrary();
   if (library == nullptr) return absl::UnimplementedError("cuBLASLt is not available");
   Descriptors descriptors(*library, product);
-  const std::optional<cublasLtMatmulAlgo_t> algorithm = PlanOf(product, descriptors);
+  const std::optional<cublasLtMatmulAlgo_t> algorithm =
+      PlanOf(product, [&] { return descriptors.FindAlgorithm(); });
   if (!algorithm) return absl::UnimplementedError("cuBLASLt has no algorithm for this product");
-  auto& gpu = static_cast<gpu::GpuStream&>(stream);
+  auto& gpu = static_cast<GpuStream&>(stream);
   const float beta = 0;
   auto* const output = const_cast<uint8_t*>(product.d.data);
   const cublasStatus_t status = library->Matmul(
@@ -166,4 +147,4 @@ absl::Status LtMultiply(Stream& stream, const LtProduct& product, uint8_t* works
       absl::StrCat("cuBLASLt failed with status ", static_cast<int>(status)));
 }
 
-}  // namespace blockscale::cuda
+}  // namespace blockscale::gpu

@@ -5,8 +5,9 @@
 
 namespace blockscale::cuda {
 
-// Those that cuBLASLt serves, for a chip of this major compute capability.
-void AddCublasLtKernels(Backend& backend, int major);
+// These two are as in gpu/vendor.h, for a chip of this major compute capability.
+std::string WhyUnsupported(int major);
+void AddGemms(Backend& backend, int major);
 
 bool SuitsHopperGemm(const GemmArgs& args);
 absl::Status HopperGemm(Stream& stream, const GemmArgs& args);

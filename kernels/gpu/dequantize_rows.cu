@@ -38,7 +38,7 @@ BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>
     if constexpr (kFp4) {
       return DecodeInHardware<Element::kE2M1>(codes, values);
     } else {
-      if (element == Element::kE4M3) return DecodeInHardware<Element::kE4M3>(codes, values);
+      if (IsE4M3(element)) return DecodeInHardware<Element::kE4M3>(codes, values);
       return DecodeInHardware<Element::kE5M2>(codes, values);
     }
   }

@@ -77,8 +77,8 @@ BS_DEVICE bool ScaleRun(const Recipe& recipe, float factor, bool finite, Run& ru
 BS_DEVICE Codes EncodeRun(Element element, const ElementSpec& spec, Casts casts, bool no_nan,
                           const Run& scaled) {
   if (no_nan && casts == Casts::kHardware && ConvertsInHardware(element)) {
-    if (element == Element::kE4M3) return EncodeInHardware<Element::kE4M3>(scaled);
-    if (element == Element::kE5M2) return EncodeInHardware<Element::kE5M2>(scaled);
+    if (IsE4M3(element)) return EncodeInHardware<Element::kE4M3>(scaled);
+    if (element != Element::kE2M1) return EncodeInHardware<Element::kE5M2>(scaled);
     return EncodeInHardware<Element::kE2M1>(scaled);
   }
   if (no_nan && element == Element::kE2M1) return EncodeFp4InSoftware(scaled);

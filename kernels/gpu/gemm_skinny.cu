@@ -1,9 +1,10 @@
 // The GEMM of up to 16 rows, bound by reading the weights once. Their codes become bf16 in
 // registers, exactly, and feed the matrix units; sums are promoted to fp32 every 128 of K.
 //
-// A block takes 32 lines of B, and its eight squads of 32 lanes take turns along K. Of each chunk
-// of 128, a lane holds 32 consecutive elements of four lines. That is not the order in which the
-// instruction numbers K, but a sum does not care, so long as A is laid out to match.
+// A block takes 32 lines of B as two tiles of 16. Its squads, each of the lanes that share a matrix
+// instruction, take turns along K. Of each chunk of 128, a lane holds 32 consecutive elements of
+// its lines. That is not the order in which the instruction numbers K, but a sum does not care, so
+// long as A is laid out to match.
 #include <algorithm>
 #include <array>
 
@@ -17,7 +18,15 @@ namespace {
 constexpr int kChunk = 128;
 constexpr int kPerLane = 32;
 constexpr int kLines = 32;
-constexpr int kSquads = kThreads / 32;
+
+// How a MatrixUnit spreads a tile over its lanes.
+template <typename Unit>
+struct Squad : Unit {
+  static constexpr int kCount = kThreads / Unit::kLanes;
+  static constexpr int kRows = Unit::kLanes / 4;
+  static constexpr int kLinesPerLane = 16 / kRows;
+  static constexpr int kSumsPerLine = 4 / kLinesPerLane;
+};
 
 // A's bf16 values as [row][chunk][quarter of a lane's elements][lane][8], and the fp32 scale of
 // each [row][chunk]. Only fp8-block's scales are applied after the product; the others are exact
@@ -99,7 +108,7 @@ struct Share {
 };
 
 // Turns a Share into bf16 pairs.
-template <Format kFormat>
+template <typename Unit, Format kFormat>
 class PairDecoder {
  public:
   BS_DEVICE PairDecoder(const ElementSpec& spec, const Share<kFormat>& share)
@@ -114,7 +123,7 @@ class PairDecoder {
       const uint32_t byte =
           (kFormat == Format::kNvfp4 ? share.stored >> (8 * half) : share.stored) & 0xFF;
       const float scale = share.kScalesLater ? 1 : DecodeScale(kFormat, byte);
-      scales_[half] = (finite ? BitsOf(scale) >> 16 : kBf16Nan) * 0x10001;
+      scales_[half] = finite ? BitsOf(scale) >> 16 : kBf16Nan;
     }
   }
 
@@ -126,8 +135,7 @@ class PairDecoder {
                             << (16 - kBits * (index % kPerWord + 1));
     const uint32_t tiny =
         (on_top & 0x80008000) | ((on_top >> (9 - kBits + spec_.mantissa_bits)) & mask);
-    return MultiplyBf16Pairs(MultiplyBf16Pairs(tiny, ((254 - spec_.bias) << 7) * 0x10001),
-                             scales_[index / 8]);
+    return Unit::Scale(tiny, (254 - spec_.bias) << 7, scales_[index / 8]);
   }
 
  private:
@@ -138,57 +146,68 @@ class PairDecoder {
   uint32_t scales_[2];
 };
 
-// Adds one chunk's products for lines l and l + 8 of a tile of 16, and 8 * kHalves rows.
-template <Format kFormat, int kHalves>
-BS_DEVICE void AddChunk(const ElementSpec& spec, const Share<kFormat> (&lines)[2],
-                        const Words<16> (&rows)[kHalves], const float (&row_scales)[kHalves][2],
+// Adds one chunk's products for a lane's lines of one tile, and kHalves * Unit::kRows rows.
+template <typename Unit, Format kFormat, int kHalves>
+BS_DEVICE void AddChunk(const ElementSpec& spec, const Share<kFormat> (&lines)[Unit::kLinesPerLane],
+                        const Words<16> (&rows)[kHalves],
+                        const float (&row_scales)[kHalves][Unit::kSumsPerLine],
                         float (&totals)[kHalves][4]) {
-  const PairDecoder<kFormat> upper(spec, lines[0]);
-  const PairDecoder<kFormat> lower(spec, lines[1]);
+  constexpr int kOwn = Unit::kLinesPerLane;
+  const PairDecoder<Unit, kFormat> upper(spec, lines[0]);
+  const PairDecoder<Unit, kFormat> lower(spec, lines[kOwn - 1]);
   float sums[kHalves][4] = {};
   BS_UNROLL
   for (int pair = 0; pair < kPerLane / 2; pair += 2) {
-    const uint32_t weights[] = {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]};
+    uint32_t weights[2 * kOwn];
+    BS_UNROLL
+    for (int i = 0; i < 2 * kOwn; ++i)
+      weights[i] = (i % kOwn == 0 ? upper : lower)[pair + i / kOwn];
     BS_UNROLL
     for (int half = 0; half < kHalves; ++half)
-      MultiplyAdd16x8x16(weights, rows[half].at[pair], rows[half].at[pair + 1], sums[half]);
+      Unit::MultiplyAdd(weights, &rows[half].at[pair], sums[half]);
   }
   BS_UNROLL
   for (int i = 0; i < 4 * kHalves; ++i) {
     const float sum = sums[i / 4][i % 4];
-    const float scaled =
-        Share<kFormat>::kScalesLater ? sum * FloatOf(lines[i % 4 / 2].stored) : sum;
-    totals[i / 4][i % 4] = fmaf(scaled, row_scales[i / 4][i % 2], totals[i / 4][i % 4]);
+    const float scaled = Share<kFormat>::kScalesLater
+                             ? sum * FloatOf(lines[i % 4 / Unit::kSumsPerLine].stored)
+                             : sum;
+    totals[i / 4][i % 4] =
+        fmaf(scaled, row_scales[i / 4][i % Unit::kSumsPerLine], totals[i / 4][i % 4]);
   }
 }
 
-template <Format kFormat, int kHalves>
+template <typename Unit, Format kFormat, int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
     SkinnyKernel(BS_KERNEL_PARAMETER Parameters parameters) {
   using LaneShare = Share<kFormat>;
-  __shared__ float squad_sums[kSquads][8 * kHalves][kLines + 1];
-  const auto& entry = parameters.groups.Find(blockIdx.x);
+  constexpr int kSquads = Unit::kCount;
+  constexpr int kRows = Unit::kRows;
+  constexpr int kOwn = Unit::kLinesPerLane;
+  constexpr int kSums = Unit::kSumsPerLine;
+  __shared__ float squad_sums[kSquads][kRows * kHalves][kLines + 1];
+  const auto& entry = InPlace(parameters).groups.Find(blockIdx.x);
   const GemmGroup& group = entry.group.gemm;
   const Activations& a = parameters.activations;
   const auto chunks = static_cast<int>(a.chunks);
   const int64_t first_line = (blockIdx.x - entry.first_tile) * kLines;
-  const int squad = static_cast<int>(threadIdx.x) / 32;
-  const int across = static_cast<int>(threadIdx.x) % 32 / 4;
-  const int along = static_cast<int>(threadIdx.x) % 4;
+  const int squad = static_cast<int>(threadIdx.x) / Unit::kLanes;
+  const int across = Unit::Across(static_cast<int>(threadIdx.x) % Unit::kLanes);
+  const int along = Unit::Along(static_cast<int>(threadIdx.x) % Unit::kLanes);
 
   // Lines and rows past the end repeat the last one, and are not stored.
   const auto last_line = static_cast<int>(Smaller<int64_t>(group.b.lines - first_line, kLines) - 1);
   const auto last_row = static_cast<int>(group.a.lines - 1);
   const auto pitch = static_cast<int>(entry.group.codes.pitch);
-  const uint8_t* const codes = entry.group.codes.data + first_line * pitch;
-  const uint8_t* const scales = entry.group.scales + first_line * chunks *
-                                                         LaneShare::kStoredPerChunk *
-                                                         sizeof(typename LaneShare::Stored);
+  const uint8_t* const codes = InDeviceMemory(entry.group.codes.data) + first_line * pitch;
+  const uint8_t* const scales =
+      InDeviceMemory(entry.group.scales) +
+      first_line * chunks * LaneShare::kStoredPerChunk * sizeof(typename LaneShare::Stored);
   const int64_t first_row_chunk = (group.a.first_line - a.a.first_line) * chunks;
-  const auto load = [&](int chunk, int tile, LaneShare(&lines)[2]) {
+  const auto load = [&](int chunk, int tile, LaneShare(&lines)[kOwn]) {
     BS_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int line = Smaller(16 * tile + 8 * i + across, last_line);
+    for (int i = 0; i < kOwn; ++i) {
+      const int line = Smaller(16 * tile + kRows * i + across, last_line);
       const int scale =
           (line * chunks + chunk) * LaneShare::kStoredPerChunk + along % LaneShare::kStoredPerChunk;
       lines[i] = {};
@@ -201,31 +220,32 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   // Each tile's next load is in flight while the other tile is multiplied.
   float totals[2][kHalves][4] = {};
-  LaneShare tiles[2][2];
+  LaneShare tiles[2][kOwn];
   load(squad, 0, tiles[0]);
   load(squad, 1, tiles[1]);
-  // Every squad takes the same number of turns, since two may share a wave.
+  // Every squad takes the same number of turns, in case two share a wave.
   BS_KEEP_LOOP
   for (int chunk = squad; chunk - squad < chunks; chunk += kSquads) {
     const auto row_chunk = [&](int row) {
       return first_row_chunk + (Smaller(row, last_row) * chunks + Smaller(chunk, chunks - 1));
     };
     Words<16> rows[kHalves];
-    float row_scales[kHalves][2];
+    float row_scales[kHalves][kSums];
     BS_UNROLL
     for (int half = 0; half < kHalves; ++half) {
       BS_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
         rows[half].LoadWhole(
-            a.values + row_chunk(8 * half + across) * kChunk * 2 + (quarter * 4 + along) * 16,
+            a.values + row_chunk(kRows * half + across) * kChunk * 2 + (quarter * 4 + along) * 16,
             quarter, 1);
       }
-      row_scales[half][0] = a.scales[row_chunk(8 * half + 2 * along)];
-      row_scales[half][1] = a.scales[row_chunk(8 * half + 2 * along + 1)];
+      BS_UNROLL
+      for (int i = 0; i < kSums; ++i)
+        row_scales[half][i] = a.scales[row_chunk(kRows * half + kSums * along + i)];
     }
     BS_UNROLL
     for (int tile = 0; tile < 2; ++tile) {
-      AddChunk(parameters.spec, tiles[tile], rows, row_scales, totals[tile]);
+      AddChunk<Unit>(parameters.spec, tiles[tile], rows, row_scales, totals[tile]);
       load(chunk + kSquads, tile, tiles[tile]);
     }
   }
@@ -234,8 +254,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int i = 0; i < 8 * kHalves; ++i) {
     const int tile = i / (4 * kHalves);
     const int half = i / 4 % kHalves;
-    squad_sums[squad][8 * half + 2 * along + i % 2][16 * tile + i % 4 / 2 * 8 + across] =
-        totals[tile][half][i % 4];
+    squad_sums[squad][kRows * half + kSums * along + i % kSums]
+              [16 * tile + i % 4 / kSums * kRows + across] = totals[tile][half][i % 4];
   }
   __syncthreads();
   for (int i = static_cast<int>(threadIdx.x); i < (last_row + 1) * kLines; i += kThreads) {
@@ -252,7 +272,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <Format kFormat>
 auto KernelFor(int64_t rows) {
-  return rows <= 8 ? SkinnyKernel<kFormat, 1> : SkinnyKernel<kFormat, 2>;
+  return WithMatrixUnit([&](auto unit) {
+    using Unit = Squad<decltype(unit)>;
+    return rows <= Unit::kRows ? &SkinnyKernel<Unit, kFormat, 1>
+                               : &SkinnyKernel<Unit, kFormat, Unit::kLinesPerLane>;
+  });
 }
 
 absl::StatusOr<Group> Prepare(Packer& packer, const GemmGroup& gemm, int64_t chunks) {

@@ -25,7 +25,7 @@ BS_DEVICE void FillPanel(const GemmOperand& operand, int64_t first_line, int64_t
 __global__ void __launch_bounds__(kThreads)
     GemmTilesKernel(BS_KERNEL_PARAMETER GroupTable<GemmGroup> groups) {
   __shared__ __align__(16) Panel panels[2];
-  const auto& entry = groups.Find(blockIdx.x);
+  const auto& entry = InPlace(groups).Find(blockIdx.x);
   const GemmGroup& group = entry.group;
   const int64_t tile = blockIdx.x - entry.first_tile;
   const int64_t across = CeilDiv(group.b.lines, kTile);

@@ -38,8 +38,9 @@ void AddKernels(Backend& backend, const DeviceProperties& chip) {
   backend.kernels<AmaxArgs>().emplace_back("gpu-runs", AmaxRuns);
   backend.kernels<MeasureArgs>().emplace_back("gpu-runs", MeasureRuns);
   backend.kernels<MergeArgs>().emplace_back("gpu-runs", MergeRuns);
-  backend.kernels<GemmArgs>().emplace_back("gpu-skinny", GemmSkinny, IsSkinny).accumulator =
-      Accumulator::kFp32AnyOrder;
+  auto& skinny = backend.kernels<GemmArgs>().emplace_back("gpu-skinny", GemmSkinny, IsSkinny);
+  skinny.accumulator = Accumulator::kFp32AnyOrder;
+  skinny.only_if_named = !TrustsMatrixUnits();
   AddVendorGemms(backend, chip);
   backend.kernels<GemmArgs>().emplace_back("gpu-tiles", GemmTiles);
 }
@@ -47,8 +48,8 @@ void AddKernels(Backend& backend, const DeviceProperties& chip) {
 class GpuBackend : public Backend {
  public:
   GpuBackend(const DeviceProperties& chip, int64_t pooled_bytes)
-      : info_{.backend = kVendor,
-              .name = chip.name,
+      : info_{.backend = Vendor(),
+              .name = ChipName(chip),
               .memory_bytes = static_cast<int64_t>(chip.totalGlobalMem)},
         multiprocessors_(chip.multiProcessorCount),
         device_(
@@ -102,12 +103,16 @@ class GpuBackend : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes) {
   gpu::DeviceProperties chip{};
-  if (const auto error = BS_GPU(GetDeviceProperties)(&chip, 0); error != BS_GPU(Success)) {
+  // Counting first gives the cause: without a GPU, HIP would only call device 0 invalid.
+  int count = 0;
+  BS_GPU(Error_t) error = BS_GPU(GetDeviceCount)(&count);
+  if (error == BS_GPU(Success)) error = BS_GPU(GetDeviceProperties)(&chip, 0);
+  if (error != BS_GPU(Success)) {
     return absl::UnavailableError(absl::StrCat("no GPU with a working driver was found (",
                                                BS_GPU(GetErrorString)(error), ")"));
   }
   if (const std::string reason = gpu::WhyUnsupported(chip); !reason.empty()) {
-    return absl::UnavailableError(absl::StrCat(chip.name, " is not supported: ", reason));
+    return absl::UnavailableError(absl::StrCat(gpu::ChipName(chip), " is not supported: ", reason));
   }
   auto backend = std::make_unique<gpu::GpuBackend>(chip, pooled_bytes);
   // A GPU can be present and still full, held by another process, or under too old a driver.
@@ -115,7 +120,8 @@ absl::StatusOr<std::unique_ptr<Backend>> NewGpuBackend(int64_t pooled_bytes) {
   const absl::Status works =
       HostOperations(*backend).Amax(probe, {}, Direction::kRowwise, AmaxScope::kTensor).status();
   if (!works.ok())
-    return absl::UnavailableError(absl::StrCat(chip.name, " cannot be used: ", works.message()));
+    return absl::UnavailableError(
+        absl::StrCat(gpu::ChipName(chip), " cannot be used: ", works.message()));
   return backend;
 }
 

@@ -12,7 +12,7 @@ constexpr int64_t kSlotBytes = int64_t{1} << 20;
 absl::Status ErrorWatch::Check(BS_GPU(Error_t) error, const char* doing) {
   if (error == BS_GPU(Success)) return absl::OkStatus();
   const std::string message =
-      absl::StrCat(kVendor, ": ", doing, ": ", BS_GPU(GetErrorString)(error));
+      absl::StrCat(Vendor(), ": ", doing, ": ", BS_GPU(GetErrorString)(error));
   std::ignore = BS_GPU(GetLastError)();
   if (error == BS_GPU(ErrorMemoryAllocation)) return absl::ResourceExhaustedError(message);
   // An ordinary error has just been cleared; a sticky one fails every call from now on.

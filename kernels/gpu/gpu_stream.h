@@ -38,6 +38,8 @@ class GpuStream : public Stream {
   absl::Status Check(BS_GPU(Error_t) error, const char* doing) {
     return errors_.Check(error, doing);
   }
+  // What a GEMM library keeps for this stream. It is dropped once the stream is idle.
+  std::shared_ptr<void>& library_state() { return library_state_; }
 
  private:
   // While the bus moves one slot, the host fills or empties the other.
@@ -54,6 +56,7 @@ class GpuStream : public Stream {
   BS_GPU(Stream_t) handle_ = nullptr;
   Slot slots_[2];
   int next_slot_ = 0;
+  std::shared_ptr<void> library_state_;
 };
 
 }  // namespace blockscale::gpu

@@ -39,13 +39,13 @@ class GroupTable {
   BS_INLINE int64_t tiles() const { return tiles_; }
 
   BS_DEVICE const Entry& Find(int64_t tile) const {
-    if (count_ == 1) return first_;
+    const Entry* const entries = InConstantMemory(count_ == 1 ? &first_ : all_);
     int low = 0;
     for (int high = count_; high - low > 1;) {
       const int middle = (low + high) / 2;
-      (all_[middle].first_tile <= tile ? low : high) = middle;
+      (entries[middle].first_tile <= tile ? low : high) = middle;
     }
-    return all_[low];
+    return entries[low];
   }
 
  private:

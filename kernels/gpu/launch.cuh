@@ -13,16 +13,11 @@ template <typename Parameters>
 absl::Status Launch(Stream& stream, void (*kernel)(Parameters), int64_t blocks,
                     const Parameters& parameters, int shared_bytes = 0, int threads = kThreads) {
   auto& gpu = static_cast<GpuStream&>(stream);
-  if (blocks > INT32_MAX) return Invalid("the tensor needs more blocks than one launch can have");
-  if (shared_bytes > 48 * 1024) {
-    BS_RETURN_IF_ERROR(
-        gpu.Check(BS_GPU(FuncSetAttribute)(kernel, BS_GPU(FuncAttributeMaxDynamicSharedMemorySize),
-                                           shared_bytes),
-                  "reserving shared memory"));
-  }
+  if (blocks > MostBlocks(threads))
+    return Invalid("the tensor needs more blocks than one launch can have");
   void* pointers[] = {const_cast<Parameters*>(&parameters)};
-  return gpu.Check(BS_GPU(LaunchKernel)(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads),
-                                        pointers, shared_bytes, gpu.handle()),
+  return gpu.Check(LaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads),
+                                pointers, shared_bytes, gpu.handle()),
                    "launching a kernel");
 }
 

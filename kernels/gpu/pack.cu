@@ -15,6 +15,7 @@ struct Job {
   ScaleMap map;
   uint8_t* scales;
   uint32_t* inexact;
+  bool to_fnuz;
 };
 
 // Neighbouring threads read neighbouring bytes.
@@ -30,13 +31,21 @@ BS_DEVICE uint32_t CodeOrZero(const GemmOperand& operand, int64_t line, int64_t 
   return CodeAt(operand.recipe.element, operand.plane, operand.first_line + line, i);
 }
 
+BS_DEVICE uint32_t HalvedToFnuz(const ElementSpec& ocp, uint32_t code) {
+  const uint32_t magnitude = code & 0x7F;
+  if (magnitude > ocp.max_code) return 0x80;
+  return magnitude == 0 ? 0 : code;
+}
+
 __global__ void __launch_bounds__(kThreads) CodesKernel(BS_KERNEL_PARAMETER Job job) {
+  const ElementSpec spec = SpecOf(job.operand.recipe.element);
   ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
     Words<4> bytes{};
     Words<2> nibbles{};
     BS_UNROLL
     for (int i = 0; i < kRunLength; ++i) {
-      const uint32_t code = CodeOrZero(job.operand, line, first + i);
+      uint32_t code = CodeOrZero(job.operand, line, first + i);
+      if (job.to_fnuz) code = HalvedToFnuz(spec, code);
       bytes.at[i / 4] |= code << (i % 4 * 8);
       nibbles.at[i / 8] |= code << (i % 8 * 4);
     }
@@ -149,11 +158,25 @@ bool IsUnpadded(const GemmOperand& operand, Extent padded) {
   return padded == Extent{operand.lines, operand.depth};
 }
 
-}  // namespace
-
 bool IsExactInBf16(const GemmOperand& operand) {
   if (!operand.quantized) return operand.plain.dtype == DType::kBf16;
   return operand.recipe.format != Format::kFp8Block || operand.recipe.pow2_scales;
+}
+
+}  // namespace
+
+bool AreExactInBf16(const GemmArgs& args) {
+  return IsExactInBf16(args.any().a) && IsExactInBf16(args.any().b);
+}
+
+bool BothAre(Format format, const GemmArgs& args) {
+  const GemmGroup& group = args.any();
+  return group.a.quantized && group.a.recipe.format == format && group.b.recipe.format == format;
+}
+
+bool EitherIsFnuz(const GemmArgs& args) {
+  return SpecOf(args.any().a.recipe.element).unsigned_zero ||
+         SpecOf(args.any().b.recipe.element).unsigned_zero;
 }
 
 absl::StatusOr<Pack> Packer::Packed(const GemmOperand& operand, const std::string& form,
@@ -163,20 +186,26 @@ absl::StatusOr<Pack> Packer::Packed(const GemmOperand& operand, const std::strin
   return workspace_.Packed(operand.packs, key, bytes, fill);
 }
 
-absl::StatusOr<PackedLines> Packer::Codes(const GemmOperand& operand, Extent padded) {
+absl::StatusOr<PackedLines> Packer::Codes(const GemmOperand& operand, Extent padded,
+                                          CodeForm form) {
   const Plane& plane = operand.plane;
-  if (!plane.untransposed && IsUnpadded(operand, padded) &&
+  const int64_t per_byte = CodesPerByte(operand.recipe.element);
+  const bool to_fnuz = form == CodeForm::kHalvedToFnuz;
+  const bool has_form = form == CodeForm::kAnyPitch ||
+                        (form == CodeForm::kDense && plane.pitch * per_byte == operand.depth);
+  if (has_form && !plane.untransposed && IsUnpadded(operand, padded) &&
       StartsOn16Bytes(plane.data, plane.pitch)) {
     return PackedLines{plane.data + operand.first_line * plane.pitch, plane.pitch};
   }
-  const int64_t per_byte = CodesPerByte(operand.recipe.element);
   padded.columns = RoundUp(padded.columns, 16 * per_byte);
   const int64_t pitch = padded.columns / per_byte;
-  BS_ASSIGN_OR_RETURN(
-      const Pack pack,
-      Packed(operand, absl::StrCat("codes ", pitch), padded.rows * pitch, [&](Pack& made) {
-        return LaunchOverRuns(stream_, CodesKernel, {operand, padded, made.bytes});
-      }));
+  const auto fill = [&](Pack& made) {
+    return LaunchOverRuns(stream_, CodesKernel,
+                          {operand, padded, made.bytes, {}, nullptr, nullptr, to_fnuz});
+  };
+  BS_ASSIGN_OR_RETURN(const Pack pack,
+                      Packed(operand, absl::StrCat(to_fnuz ? "fnuz " : "codes ", pitch),
+                             padded.rows * pitch, fill));
   return PackedLines{pack.bytes, pitch};
 }
 
@@ -241,6 +270,17 @@ absl::StatusOr<bool> Packer::RebasesExactly(const GemmOperand& operand) {
     return LaunchOverRuns(stream_, RebaseKernel,
                           {operand, {operand.lines, operand.depth}, nullptr, {}, nullptr, inexact});
   });
+}
+
+absl::Status Packer::Require(ExactnessCheck check, const GemmArgs& args) {
+  // The weights go first: if they are resident, their answer is known already.
+  for (const bool weights : {true, false}) {
+    for (const GemmGroup& group : args.groups) {
+      BS_ASSIGN_OR_RETURN(const bool exact, (this->*check)(weights ? group.b : group.a));
+      if (!exact) return absl::UnimplementedError("repacking would lose bits");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Packer::Rebased> Packer::Rebase(const GemmOperand& operand, Extent padded) {

@@ -12,15 +12,27 @@ struct PackedLines {
   int64_t pitch = 0;
 };
 
-// Whether its recipe makes every value, without its global scale, a bf16.
-bool IsExactInBf16(const GemmOperand& operand);
+// Whether the recipes make every value of both operands, without its global scale, a bf16.
+bool AreExactInBf16(const GemmArgs& args);
+// Whether both operands are quantized, and of this format.
+bool BothAre(Format format, const GemmArgs& args);
+bool EitherIsFnuz(const GemmArgs& args);
+
+enum class CodeForm : uint8_t {
+  kAnyPitch,
+  kDense,  // No gap between lines.
+  // OCP FP8 as the FNUZ codes of half its values. The bits are the same, except that -0 becomes 0,
+  // and NaN and Inf become FNUZ's NaN.
+  kHalvedToFnuz,
+};
 
 class Packer {
  public:
   Packer(Stream& stream, Workspace& workspace) : stream_(stream), workspace_(workspace) {}
 
   // The codes, as `padded` lines and elements. In place if they are so already.
-  absl::StatusOr<PackedLines> Codes(const GemmOperand& operand, Extent padded);
+  absl::StatusOr<PackedLines> Codes(const GemmOperand& operand, Extent padded,
+                                    CodeForm form = CodeForm::kAnyPitch);
   // The block scales, at the places that `map` gives, in a buffer of `bytes`. `layout` names the
   // map.
   absl::StatusOr<const uint8_t*> Scales(const GemmOperand& operand, const char* layout,
@@ -32,6 +44,9 @@ class Packer {
   absl::StatusOr<bool> WidensExactly(const GemmOperand& operand);
   // Whether an MXFP8 operand loses nothing when each four blocks share their largest scale.
   absl::StatusOr<bool> RebasesExactly(const GemmOperand& operand);
+  using ExactnessCheck = absl::StatusOr<bool> (Packer::*)(const GemmOperand&);
+  // UNIMPLEMENTED, which leaves the GEMM to the next kernel, unless every operand passes.
+  absl::Status Require(ExactnessCheck check, const GemmArgs& args);
   struct Rebased {
     PackedLines codes;
     const uint8_t* scales;  // fp32, as [128-block][padded line].

@@ -22,23 +22,23 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads, 4)
     QuantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
   constexpr int kRuns = kRunsPerThread<kDType>;
-  const QuantizeArgs& args = parameters.args;
-  const Recipe& recipe = args.recipe;
-  const Plane& plane = args.rowwise.plane;
   const uint32_t first_run = blockIdx.x * (kThreads * kRuns) + threadIdx.x;
 
   Elements<kDType, kRunLength> loaded[kRuns];
   BS_UNROLL
   for (int i = 0; i < kRuns; ++i) {
     const RowPieces::Place place = parameters.runs.At(first_run + i * kThreads);
-    loaded[i].LoadFrom(args.input, place.row, place.column);
+    loaded[i].LoadFrom(parameters.args.input, place.row, place.column);
   }
 
   ScaleContext context = parameters.context;
-  if (recipe.global_scale == GlobalScale::kTensor)
-    SetGlobalScale(recipe, *plane.global_scale, context);
+  if (const Recipe& recipe = parameters.args.recipe; recipe.global_scale == GlobalScale::kTensor)
+    SetGlobalScale(recipe, *parameters.args.rowwise.plane.global_scale, context);
   BS_UNROLL
   for (int i = 0; i < kRuns; ++i) {
+    const QuantizeArgs& args = InPlace(parameters).args;
+    const Recipe& recipe = args.recipe;
+    const Plane& plane = args.rowwise.plane;
     const float largest = loaded[i].LargestMagnitude();
     const float own =
         AmaxOf<kRunLength>(loaded[i], largest, recipe.non_finite, false, args.non_finite);

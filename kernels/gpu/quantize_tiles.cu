@@ -67,19 +67,23 @@ BS_DEVICE Codes EncodeByRounding(const QuantizeArgs& args, const ElementSpec& sp
 
 // kPlain leaves out what IsPlain excludes, and the registers that it would take.
 template <DType kDType, bool kPlain, Direction kDirection>
-BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& tile, Extent corner,
+BS_DEVICE void QuantizeLines(const Parameters& given, SharedTile<kDType>& tile, Extent corner,
                              float tile_amax) {
   constexpr bool kRowwise = kDirection == Direction::kRowwise;
-  const QuantizeArgs& args = parameters.args;
-  const Recipe& recipe = args.recipe;
-  const QuantizeTarget& target = kRowwise ? args.rowwise : args.columnwise;
-  const Plane& plane = target.plane;
-  ScaleContext context = parameters.context;
-  if (recipe.global_scale == GlobalScale::kTensor)
-    SetGlobalScale(recipe, *plane.global_scale, context);
+  ScaleContext context = InPlace(given).context;
+  if (const QuantizeArgs& args = InPlace(given).args;
+      args.recipe.global_scale == GlobalScale::kTensor) {
+    const Plane& plane = kRowwise ? args.rowwise.plane : args.columnwise.plane;
+    SetGlobalScale(args.recipe, *plane.global_scale, context);
+  }
 
   BS_KEEP_LOOP
   for (int step = 0; step < kSteps; ++step) {
+    const Parameters& parameters = InPlace(given);
+    const QuantizeArgs& args = parameters.args;
+    const Recipe& recipe = args.recipe;
+    const QuantizeTarget& target = kRowwise ? args.rowwise : args.columnwise;
+    const Plane& plane = target.plane;
     const Place place = PlaceOf(recipe.block, step);
     const int64_t line = (kRowwise ? corner.rows : corner.columns) + place.line;
     const int64_t first = (kRowwise ? corner.columns : corner.rows) + place.first;
@@ -118,12 +122,14 @@ BS_DEVICE void QuantizeLines(const Parameters& parameters, SharedTile<kDType>& t
     const bool no_nan = ScaleRun(recipe, scale.factor, IsFinite(largest), run);
     const Codes codes =
         !kPlain && recipe.rounding != Rounding::kNearestEven
-            ? EncodeByRounding(args, context.element, kDirection, line, first, run)
+            ? EncodeByRounding(InPlace(given).args, context.element, kDirection, line, first, run)
             : EncodeRun(recipe.element, context.element, parameters.casts, no_nan, run);
+    const QuantizeArgs& again = InPlace(given).args;
     if (!kRowwise && plane.untransposed) {
       tile.SetColumnToCodes(place.first, place.line, codes);
     } else {
-      StoreRun(recipe.element, plane, line, first, codes);
+      StoreRun(again.recipe.element, (kRowwise ? again.rowwise : again.columnwise).plane, line,
+               first, codes);
     }
   }
 }
@@ -145,7 +151,7 @@ BS_DEVICE void StoreUntransposed(const Plane& plane, const SharedTile<kDType>& t
 template <DType kDType, bool kPlain>
 __global__ void __launch_bounds__(kThreads, kPlain&& kDType != DType::kFp32 ? 4 : 2)
     QuantizeTilesKernel(BS_KERNEL_PARAMETER Parameters parameters) {
-  const QuantizeArgs& args = parameters.args;
+  const QuantizeArgs& args = InPlace(parameters).args;
   const Recipe& recipe = args.recipe;
   const Extent corner{int64_t{blockIdx.x / parameters.tiles_across} * kTileSize,
                       int64_t{blockIdx.x % parameters.tiles_across} * kTileSize};

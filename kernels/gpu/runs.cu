@@ -8,7 +8,8 @@ __global__ void __launch_bounds__(kThreads)
     DequantizeRunsKernel(BS_KERNEL_PARAMETER DequantizeArgs args) {
   ForEachRun(args.plane.direction, args.plane.lines, args.plane.length,
              [&](int64_t line, int64_t first) {
-               DequantizeRun(args.recipe, args.plane, line, first, args.output);
+               const DequantizeArgs& now = InPlace(args);
+               DequantizeRun(now.recipe, now.plane, line, first, now.output);
              });
 }
 
@@ -16,7 +17,7 @@ __global__ void __launch_bounds__(kThreads) MergeKernel(BS_KERNEL_PARAMETER Merg
   const Plane& piece = args.piece;
   ForEachRun(piece.untransposed ? Direction::kColumnwise : Direction::kRowwise, piece.lines,
              piece.length, [&](int64_t line, int64_t first) {
-               if (!MergeRun(args, line, first)) *args.conflict = 1;
+               if (!MergeRun(InPlace(args), line, first)) *args.conflict = 1;
              });
 }
 
@@ -24,7 +25,8 @@ __global__ void __launch_bounds__(kThreads) MeasureKernel(BS_KERNEL_PARAMETER Me
   ErrorStats stats;
   ForEachRun(args.plane.direction, args.plane.lines, args.plane.length,
              [&](int64_t line, int64_t first) {
-               MeasureRun(args.recipe, args.input, args.plane, line, first, stats);
+               const MeasureArgs& now = InPlace(args);
+               MeasureRun(now.recipe, now.input, now.plane, line, first, stats);
              });
   for (int mask = warpSize / 2; mask > 0; mask /= 2) {
     Accumulate(stats, {ShuffleXor(stats.signal_energy, mask), ShuffleXor(stats.error_energy, mask),

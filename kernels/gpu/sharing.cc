@@ -21,7 +21,7 @@ absl::Status Check(BS_GPU(Error_t) error, StatusCode code, const char* doing,
   if (error == BS_GPU(Success)) return absl::OkStatus();
   std::ignore = BS_GPU(GetLastError)();
   return {error == BS_GPU(ErrorMemoryAllocation) ? StatusCode::kResourceExhausted : code,
-          absl::StrCat(kVendor, ": ", doing, ": ", BS_GPU(GetErrorString)(error), advice)};
+          absl::StrCat(Vendor(), ": ", doing, ": ", BS_GPU(GetErrorString)(error), advice)};
 }
 
 template <auto kRelease>
@@ -41,7 +41,7 @@ template <typename Handle>
 absl::StatusOr<Handle> ReadHandle(const char* kind, const std::string& bytes) {
   Handle handle{};
   if (bytes.size() != sizeof handle) {
-    return Invalid("the ", kind, " handle has ", bytes.size(), " bytes; one of ", kVendor, " has ",
+    return Invalid("the ", kind, " handle has ", bytes.size(), " bytes; one of ", Vendor(), " has ",
                    sizeof handle);
   }
   std::memcpy(&handle, bytes.data(), sizeof handle);
@@ -82,7 +82,10 @@ class Imported : public ImportedMemory {
   absl::Status OrderAfterExporter(Stream& stream) const override {
     if (event_ == nullptr) return absl::OkStatus();
     auto& gpu = static_cast<GpuStream&>(stream);
-    return gpu.Check(BS_GPU(StreamWaitEvent)(gpu.handle(), event_.get(), 0),
+    // In some HIP runtimes a stream's wait for such an event fails from its 33rd recording on, so
+    // there this thread waits.
+    return gpu.Check(BS_BY_VENDOR(BS_GPU(StreamWaitEvent)(gpu.handle(), event_.get(), 0),
+                                  BS_GPU(EventSynchronize)(event_.get())),
                      "waiting for the exporter's event");
   }
 

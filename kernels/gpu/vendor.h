@@ -1,94 +1,60 @@
-// Everything in gpu/ that depends on the vendor or the chip. The rest is one source, which also
-// compiles against the test emulator's stand-in for the runtime header.
+// All that gpu/ knows of a vendor. The rest is one source for nvcc, for HIP's compiler and for the
+// test emulator, which plays either vendor's chips over a stand-in for CUDA's runtime.
+//
+// A vendor's runtime.h gives:
+//   BS_GPU(name), the runtime's name for a call, type or constant, such as BS_GPU(Malloc);
+//   BS_KERNEL_PARAMETER, which lets a kernel read its parameter in place;
+//   DeviceProperties, AllocatePinned, FreePinned, BytesToEndOfAllocation and LaunchKernel.
 #pragma once
 
-#include <cuda.h>
-#include <cuda_runtime.h>
-
-#include <cstdint>
-#include <optional>
-#include <string>
-
+#include "kernels/backend.h"
 #include "kernels/cuda/cuda_kernels.h"
-#include "kernels/format/recipe.h"
+#include "kernels/hip/hip_kernels.h"
 
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-#if CUDART_VERSION >= 12080
-#include <cuda_fp4.h>
-#endif
+#ifdef BLOCKSCALE_WITH_HIP
+#include "kernels/hip/runtime.h"
+#else
+#include "kernels/cuda/runtime.h"
 #endif
 
-// The runtime's name for a call, type or constant, such as BS_GPU(Malloc).
-#define BS_GPU(name) cuda##name
-// Lets a kernel point into its parameters without copying them to local memory.
-#define BS_KERNEL_PARAMETER const __grid_constant__
+#if defined(BLOCKSCALE_EMULATOR)
+#define BS_BY_VENDOR(nvidia, amd) (emulator::gfx == 0 ? (nvidia) : (amd))
+#elif defined(BLOCKSCALE_WITH_HIP)
+#define BS_BY_VENDOR(nvidia, amd) (amd)
+#else
+#define BS_BY_VENDOR(nvidia, amd) (nvidia)
+#endif
 
 namespace blockscale::gpu {
 
-inline constexpr const char* kVendor = "cuda";
-using DeviceProperties = cudaDeviceProp;
+inline const char* Vendor() { return BS_BY_VENDOR("cuda", "hip"); }
 
-inline cudaError_t AllocatePinned(void** memory, size_t bytes) {
-  return cudaMallocHost(memory, bytes);
-}
-inline cudaError_t FreePinned(void* memory) { return cudaFreeHost(memory); }
-
-// Null if the driver lacks it. Linking to the driver would keep the program from starting without
-// one.
-template <typename Function>
-Function* DriverFunction(const char* name) {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
-#else
-  cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
-#endif
-  return reinterpret_cast<Function*>(function);
+// HIP numbers a launch's threads, not its blocks, in 32 bits.
+inline int64_t MostBlocks([[maybe_unused]] int threads) {
+  return BS_BY_VENDOR(int64_t{INT32_MAX}, int64_t{UINT32_MAX} / threads);
 }
 
-// REQUIRES: this thread has used the device, which gives it the context that the driver needs.
-inline std::optional<int64_t> BytesToEndOfAllocation(const void* device) {
-  static auto* const range = DriverFunction<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
-  const auto address = reinterpret_cast<CUdeviceptr>(device);
-  CUdeviceptr base = 0;
-  size_t bytes = 0;
-  if (range == nullptr || range(&base, &bytes, address) != CUDA_SUCCESS) return std::nullopt;
-  return static_cast<int64_t>(base + bytes - address);
+inline std::string ChipName(const DeviceProperties& chip) {
+  return BS_BY_VENDOR(std::string(chip.name), hip::ChipName(chip.name, chip.gcnArchName));
 }
 
 // Empty if the kernels are built for this chip.
 inline std::string WhyUnsupported(const DeviceProperties& chip) {
-  return chip.major >= 8 ? "" : "it needs compute capability 8.0 or later";
+  return BS_BY_VENDOR(cuda::WhyUnsupported(chip.major), hip::WhyUnsupported(chip.gcnArchName));
 }
+
+// Whether kernels that use the matrix units serve without being named. Those with MFMA have never
+// run on a chip.
+inline bool TrustsMatrixUnits() { return BS_BY_VENDOR(true, false); }
 
 // The GEMM kernels that go between the shared small-M one and the shared portable one.
 inline void AddVendorGemms(Backend& backend, const DeviceProperties& chip) {
-  cuda::AddCublasLtKernels(backend, chip.major);
-  if (chip.major != 9) return;
-  auto& hopper = backend.kernels<GemmArgs>().emplace_back("hopper-wgmma", cuda::HopperGemm,
-                                                          cuda::SuitsHopperGemm);
-  hopper.accumulator = Accumulator::kNarrowPer128;
-  hopper.scales_natively = true;
-  hopper.only_if_named = true;
+  BS_BY_VENDOR(cuda::AddGemms(backend, chip.major), hip::AddGemms(backend, chip.gcnArchName));
 }
 
-#if defined(__CUDACC__) || defined(BLOCKSCALE_EMULATOR)
+}  // namespace blockscale::gpu
 
-#if defined(BLOCKSCALE_EMULATOR) || __CUDA_ARCH__ >= 890
-inline constexpr bool kHardwareFp8 = true;
-#else
-inline constexpr bool kHardwareFp8 = false;
-#endif
-
-#if defined(BLOCKSCALE_EMULATOR) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
-    defined(__CUDA_ARCH_FEAT_SM120_ALL)
-#define BS_HARDWARE_FP4 1
-#else
-#define BS_HARDWARE_FP4 0
-#endif
+#if defined(__CUDACC__) || defined(__HIP__) || defined(BLOCKSCALE_EMULATOR)
 
 #define BS_DEVICE __device__ __forceinline__
 #ifdef BLOCKSCALE_EMULATOR
@@ -97,14 +63,14 @@ inline constexpr bool kHardwareFp8 = false;
 #define BS_KEEP_LOOP _Pragma("unroll 1")
 #endif
 
-// REQUIRES: every lane of the wave calls it.
-template <typename T>
-BS_DEVICE T ShuffleXor(T value, int lane_mask) {
-  return __shfl_xor_sync(0xFFFFFFFF, value, lane_mask);
-}
+#ifndef __HIP__
+#include "kernels/cuda/instructions.cuh"
+#endif
+#ifndef __CUDACC__
+#include "kernels/hip/instructions.cuh"
+#endif
 
-// The larger of each unsigned 16-bit half.
-BS_DEVICE uint32_t MaxOfHalves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+namespace blockscale::gpu {
 
 BS_DEVICE uint8_t* DynamicSharedMemory() {
 #ifdef BLOCKSCALE_EMULATOR
@@ -115,50 +81,84 @@ BS_DEVICE uint8_t* DynamicSharedMemory() {
 #endif
 }
 
-BS_DEVICE bool ConvertsInHardware(Element element) {
-  if (element == Element::kE2M1) return BS_HARDWARE_FP4 != 0;
-  return kHardwareFp8 && (element == Element::kE4M3 || element == Element::kE5M2);
-}
-
-// Two codes, the first in the low bits, saturated and rounded to nearest even.
-// REQUIRES: ConvertsInHardware(kElement), and neither value is NaN.
-template <Element kElement>
-BS_DEVICE uint32_t EncodePair([[maybe_unused]] float2 values) {
-  if constexpr (kElement == Element::kE2M1) {
-#if BS_HARDWARE_FP4
-    return __nv_cvt_float2_to_fp4x2(values, __NV_E2M1, cudaRoundNearest);
+// The kernel's one parameter, read afresh from here on. Left alone, HIP's compiler loads every
+// field at the start and spills them, or gives each thread a copy in scratch memory.
+template <typename Parameters>
+BS_DEVICE const Parameters& InPlace(const Parameters& parameters) {
+#ifdef __HIP_DEVICE_COMPILE__
+  auto* address = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(address));
+  return *(const Parameters*)address;  // Between address spaces.
+#else
+  return parameters;  // NOLINT(bugprone-return-const-ref-from-parameter)
 #endif
-  } else if constexpr (kHardwareFp8) {
-    return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE,
-                                    kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2);
-  }
-  return 0;
 }
 
-BS_DEVICE float2 WidenFp16Pair(uint32_t bits) {
+// The same pointer, which is not into shared memory. Where HIP's compiler cannot tell, its loads
+// take a slower form, and a wait for shared memory waits for them too.
+template <typename T>
+BS_DEVICE const T* InDeviceMemory(const T* pointer) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return (const T*)(const __attribute__((address_space(1))) T*)(uintptr_t)pointer;
+#else
+  return pointer;
+#endif
+}
+
+// The same for memory that no running kernel writes, which a wave may then read once for all lanes.
+template <typename T>
+BS_DEVICE const T* InConstantMemory(const T* pointer) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return (const T*)(const __attribute__((address_space(4))) T*)(uintptr_t)pointer;
+#else
+  return pointer;
+#endif
+}
+
+// REQUIRES: every lane of the wave calls it.
+template <typename T>
+BS_DEVICE T ShuffleXor(T value, int lane_mask) {
+#ifdef __HIP__
+  return __shfl_xor(value, lane_mask);
+#else
+  return __shfl_xor_sync(0xFFFFFFFF, value, lane_mask);
+#endif
+}
+
+// The larger of each unsigned 16-bit half.
+BS_DEVICE uint32_t MaxOfHalves(uint32_t a, uint32_t b) {
+#ifdef __HIP__
+  using Halves = uint16_t __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(uint32_t, __builtin_elementwise_max(__builtin_bit_cast(Halves, a),
+                                                                __builtin_bit_cast(Halves, b)));
+#else
+  return __vmaxu2(a, b);
+#endif
+}
+
+BS_DEVICE float WidenFp16(uint16_t bits) {
+#ifdef __HIP__
+  return __builtin_bit_cast(_Float16, bits);
+#else
   __half2_raw pair;
-  pair.x = static_cast<uint16_t>(bits);
-  pair.y = static_cast<uint16_t>(bits >> 16);
-  return __half22float2(pair);
-}
-
-// REQUIRES: ConvertsInHardware(kElement). Reads the low two codes.
-template <Element kElement>
-BS_DEVICE float2 DecodePair([[maybe_unused]] uint32_t codes) {
-  if constexpr (kElement == Element::kE2M1) {
-#if BS_HARDWARE_FP4
-    return __half22float2(__nv_cvt_fp4x2_to_halfraw2(static_cast<uint8_t>(codes), __NV_E2M1));
+  pair.x = bits;
+  pair.y = 0;
+  return __half22float2(pair).x;
 #endif
-  } else if constexpr (kHardwareFp8) {
-    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(
-        static_cast<uint16_t>(codes), kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2));
-  }
-  return {};
 }
 
 // To two bf16 or fp16, the first in the low half. A NaN stays one, of any bits.
 template <DType kDType>
 BS_DEVICE uint32_t NarrowPair(float2 values) {
+#ifdef __HIP__
+  using Narrow = std::conditional_t<kDType == DType::kBf16, __bf16, _Float16>;
+  // Keeps the compiler from merging the conversion with a multiply before it, in v_fma_mix.
+  float x = values.x;
+  float y = values.y;
+  asm("" : "+v"(x), "+v"(y));
+  const Narrow pair[] = {static_cast<Narrow>(x), static_cast<Narrow>(y)};
+  return __builtin_bit_cast(uint32_t, pair);
+#else
   if constexpr (kDType == DType::kBf16) {
     const __nv_bfloat162_raw pair = __float22bfloat162_rn(values);
     return pair.x | (uint32_t{pair.y} << 16);
@@ -166,34 +166,38 @@ BS_DEVICE uint32_t NarrowPair(float2 values) {
     const __half2_raw pair = __float22half2_rn(values);
     return pair.x | (uint32_t{pair.y} << 16);
   }
-}
-
-BS_DEVICE uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
-#ifdef BLOCKSCALE_EMULATOR
-  return emulator::MultiplyBf16Pairs(a, b);
-#else
-  uint32_t product = 0;  // Adding -0 changes nothing, and sm_80 has no plain multiply.
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
-  return product;
 #endif
 }
 
-// sums[16 x 8] += a[16 x 16] * transpose(b[8 x 16]), in bf16 pairs spread over 32 lanes, all of
-// which call it. Lane 4g + t holds pairs t and t + 4 of b's line g, and of a's lines g and g + 8 as
-// {g, g + 8, g, g + 8}; and columns 2t and 2t + 1 of the sums' rows g and g + 8.
-BS_DEVICE void MultiplyAdd16x8x16(const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high,
-                                  float (&sums)[4]) {
-#ifdef BLOCKSCALE_EMULATOR
-  emulator::MultiplyAdd16x8x16({a[0], a[1], a[2], a[3], b_low, b_high}, sums);
-#else
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-      "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
-#endif
+BS_DEVICE bool ConvertsInHardware(Element element) {
+  return BS_BY_VENDOR(cuda::ConvertsInHardware(element), hip::ConvertsInHardware(element));
 }
 
-#endif
+// Two codes, the first in the low bits, saturated and rounded to nearest even. kElement is an OCP
+// type, and stands for its FNUZ twin on a chip that converts those instead.
+// REQUIRES: the chip converts it, and neither value is NaN.
+template <Element kElement>
+BS_DEVICE uint32_t EncodePair(float2 values) {
+  return BS_BY_VENDOR(cuda::EncodePair<kElement>(values), hip::EncodePair<kElement>(values));
+}
+
+// The reverse, of the low two codes.
+template <Element kElement>
+BS_DEVICE float2 DecodePair(uint32_t codes) {
+  return BS_BY_VENDOR(cuda::DecodePair<kElement>(codes), hip::DecodePair<kElement>(codes));
+}
+
+// Calls `visit` with the chip's MatrixUnit, with which kLanes lanes multiply 16 lines by
+// R = kLanes / 4 rows, over 8 pairs of bf16. With L = 16 / R, a lane gives MultiplyAdd:
+//   lines[p * L + l], its p-th of two pairs of line l * R + Across(lane);
+//   row[p], the same pair of row Across(lane); lanes that differ in Along(lane) have the others;
+//   sums[l * 4 / L + r], of that line and of row Along(lane) * 4 / L + r.
+// Scale multiplies a pair by two bf16 in turn.
+template <typename Visitor>
+auto WithMatrixUnit(const Visitor& visit) {
+  return BS_BY_VENDOR(visit(cuda::MatrixUnit{}), visit(hip::MatrixUnit{}));
+}
 
 }  // namespace blockscale::gpu
+
+#endif

@@ -80,7 +80,7 @@ struct Elements : Words<kLength * SizeOf(kDType) / 4> {
 
   static BS_DEVICE float Widen(Unit bits) {
     if constexpr (kDType == DType::kFp32) return FloatOf(bits);
-    return kDType == DType::kBf16 ? FromBf16(bits) : WidenFp16Pair(bits).x;
+    return kDType == DType::kBf16 ? FromBf16(bits) : WidenFp16(bits);
   }
 
   BS_DEVICE float operator[](int i) const {
@@ -113,6 +113,10 @@ BS_DEVICE float AmaxOf(const Values& values, float largest, NonFiniteRule rule, 
   BS_UNROLL
   for (int i = 0; i < kLength; ++i) amax = Larger(amax, AmaxTerm(rule, values[i], global));
   return amax;
+}
+
+BS_INLINE bool IsE4M3(Element element) {
+  return element == Element::kE4M3 || element == Element::kE4M3Fnuz;
 }
 
 // Whether any of four FP8 codes is NaN or Inf.

@@ -82,7 +82,7 @@ def test_bad_files(contents, naming):
         ("--format nvfp4 --amax -1", "amax holds -1"),
         ("--format mxfp8 --tensors steps", "--tensors 'steps' matches no"),
         ("--format mxfp8 --device tpu", "device 'tpu'"),
-        ("--format mxfp8 --device hip", "no hip back end"),
+        ("--format mxfp8 --device hip", "device hip: "),
         ("--format mxfp8 --device cpu --server 127.0.0.1:1", "does not fit --server"),
     ],
 )

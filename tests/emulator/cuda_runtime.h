@@ -1,6 +1,7 @@
 // Stands in for the CUDA headers when kernels/gpu is compiled for the emulator. Streams defer their
 // work until it is waited for, as real ones may, so a missing wait gives wrong bytes.
-// runtime.cc has what is only declared here.
+// HIP's runtime mirrors this one, so it serves AMD's chips too. runtime.cc has what is only
+// declared here.
 #pragma once
 
 #include <cmath>
@@ -67,13 +68,13 @@ inline float2 Widened(uint32_t pair) {
   return {blockscale::FromBf16(pair), blockscale::FromBf16(pair >> 16)};
 }
 
-inline uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
+[[gnu::noinline]] inline uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
   return blockscale::ToBf16(Widened(a).x * Widened(b).x) |
          uint32_t{blockscale::ToBf16(Widened(a).y * Widened(b).y)} << 16;
 }
 
 // mma.m16n8k16, with the fragment layouts of the PTX manual. `own` is a's four words, then b's two.
-inline void MultiplyAdd16x8x16(const LaneWords& own, float (&sums)[4]) {
+[[gnu::noinline]] inline void MultiplyAdd16x8x16(const LaneWords& own, float (&sums)[4]) {
   const unsigned lane = threadIdx.x % 32;
   const LaneWords* const lanes = ExchangeInWave(own) + (threadIdx.x % warpSize - lane);
   for (unsigned i = 0; i < 4; ++i) {
@@ -118,19 +119,21 @@ inline __half2_raw __float22half2_rn(float2 pair) {
 inline __half2_raw __float22bfloat162_rn(float2 pair) {
   return {blockscale::ToBf16(pair.x), blockscale::ToBf16(pair.y)};
 }
-inline uint32_t __nv_cvt_float2_to_fp8x2(float2 pair, int /*saturation*/,
-                                         blockscale::Element element) {
+[[gnu::noinline]] inline uint32_t __nv_cvt_float2_to_fp8x2(float2 pair, int /*saturation*/,
+                                                           blockscale::Element element) {
   return Encode(SpecOf(element), pair.x) | (Encode(SpecOf(element), pair.y) << 8);
 }
-inline uint32_t __nv_cvt_float2_to_fp4x2(float2 pair, blockscale::Element element,
-                                         int /*rounding*/) {
+[[gnu::noinline]] inline uint32_t __nv_cvt_float2_to_fp4x2(float2 pair, blockscale::Element element,
+                                                           int /*rounding*/) {
   return Encode(SpecOf(element), pair.x) | (Encode(SpecOf(element), pair.y) << 4);
 }
-inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(uint16_t codes, blockscale::Element element) {
+[[gnu::noinline]] inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(uint16_t codes,
+                                                                blockscale::Element element) {
   return __float22half2_rn(
       {Decode(SpecOf(element), codes & 0xFF), Decode(SpecOf(element), codes >> 8)});
 }
-inline __half2_raw __nv_cvt_fp4x2_to_halfraw2(uint8_t codes, blockscale::Element element) {
+[[gnu::noinline]] inline __half2_raw __nv_cvt_fp4x2_to_halfraw2(uint8_t codes,
+                                                                blockscale::Element element) {
   return __float22half2_rn(
       {Decode(SpecOf(element), codes & 0xF), Decode(SpecOf(element), codes >> 4)});
 }
@@ -163,6 +166,7 @@ struct cudaDeviceProp {
   char name[16] = "emulator";
   size_t totalGlobalMem = size_t{1} << 30;
   int major = emulator::major;
+  std::string gcnArchName = emulator::ImitatedChip() + ":sramecc+:xnack-";  // HIP's.
   int multiProcessorCount = 2;
 };
 
@@ -189,6 +193,10 @@ using cudaEvent_t = emulator::Event*;
 inline const char* cudaGetErrorString(cudaError_t /*error*/) { return "emulated failure"; }
 cudaError_t cudaGetLastError();
 inline cudaError_t cudaDeviceSynchronize() { return emulator::sticky_error; }
+inline cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* chip, int /*device*/) {
   *chip = {};
   return cudaSuccess;
@@ -235,7 +243,8 @@ cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, int /*attribute*/, int bytes
 template <typename Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads, void** pointers,
                              size_t shared_bytes, cudaStream_t stream) {
-  if (blocks.x == 0) return cudaErrorInvalidValue;
+  if (blocks.x == 0 || (emulator::gfx == 942 && shared_bytes > size_t{64} << 10))
+    return cudaErrorInvalidValue;
   return stream->Add([=, parameters = *static_cast<Parameters*>(pointers[0])] {
     emulator::RunGrid(blocks.x, threads.x, shared_bytes, [&] { kernel(parameters); });
   });

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <span>
+#include <tuple>
 #include <vector>
 
 namespace emulator {
@@ -14,7 +15,7 @@ namespace context = boost::context;
 
 constexpr size_t kStackBytes = size_t{128} << 10;
 
-enum class State : uint8_t { kReady, kAtBarrier, kAtExchange, kWaiting, kDone };
+enum class State : uint8_t { kReady, kAtBarrier, kAtExchange, kAtMeeting, kWaiting, kDone };
 
 struct Thread {
   context::fiber own;        // Valid while it is suspended.
@@ -75,8 +76,11 @@ bool RunWave(std::span<Thread> wave, unsigned first, bool backwards) {
       Resume(first + lane);
       ran = true;
     }
-    if (!AllIn(wave, State::kAtExchange)) return ran;
-    std::ranges::transform(wave, exchanged, &Thread::offered);
+    if (AllIn(wave, State::kAtExchange)) {
+      std::ranges::transform(wave, exchanged, &Thread::offered);
+    } else if (!AllIn(wave, State::kAtMeeting)) {
+      return ran;
+    }
     MakeReady(wave);
   }
 }
@@ -91,13 +95,29 @@ void RunBlock(std::span<Thread> block, bool backwards) {
       ran = RunWave(block.subspan(first, wave_size), first, backwards) || ran;
     }
     if (AllIn(block, State::kAtBarrier)) MakeReady(block);
-    if (ran) continue;
-    std::fputs("emulator: threads wait at a barrier or shuffle that others never reach\n", stderr);
-    std::abort();
+    Require(ran, "threads wait at a barrier or shuffle that others never reach");
   }
 }
 
 }  // namespace
+
+void Imitate(const std::string& chip) {
+  const bool amd = chip.starts_with("gfx");
+  const int number = std::stoi(chip.substr(3));
+  wave_size = amd ? 64 : 32;
+  major = amd ? 9 : number / 10;  // HIP calls both chips 9.x, as CUDA does Hopper.
+  gfx = amd ? number : 0;
+}
+
+std::string ImitatedChip() {
+  return gfx != 0 ? "gfx" + std::to_string(gfx) : "sm_" + std::to_string(10 * major);
+}
+
+void Require(bool kept, const char* rule) {
+  if (kept) return;
+  std::ignore = std::fprintf(stderr, "emulator: %s\n", rule);
+  std::abort();
+}
 
 void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
              const std::function<void()>& kernel) {
@@ -118,6 +138,8 @@ void WaitUntil(const std::function<bool()>& ready) {
   Threads()[position.thread.x].ready = &ready;
   Suspend(State::kWaiting);
 }
+
+void MeetInWave() { Suspend(State::kAtMeeting); }
 
 const LaneWords* ExchangeInWave(const LaneWords& offered) {
   Threads()[position.thread.x].offered = offered;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <string>
 
 namespace emulator {
 
@@ -24,9 +25,18 @@ inline Position position;
 // The chip and software to imitate.
 inline int wave_size = 32;
 inline int major = 9;
-inline bool has_cublaslt = true;
+inline int gfx = 0;  // 942 or 950 for an AMD chip, and 0 for an NVIDIA one.
+inline bool has_gemm_library = true;
 inline size_t largest_allocation = SIZE_MAX;
 inline bool can_register = true;
+inline bool fnuz_keeps_sign_of_zero = false;  // What the manual does not rule out.
+
+// Sets the first three from a name such as sm_90 or gfx942.
+void Imitate(const std::string& chip);
+std::string ImitatedChip();
+
+// Aborts, naming the rule, if it was not kept.
+void Require(bool kept, const char* rule);
 
 struct Shared {
   int imports = 0;     // Memory handles that are open, each as often as it was opened.
@@ -43,6 +53,8 @@ void Barrier();
 // Lets other threads run, until `ready`. Aborts if no thread can go on.
 void WaitUntil(const std::function<bool()>& ready);
 
+// Waits for every lane of the wave.
+void MeetInWave();
 // Every lane of the wave offers some words, and gets those of all lanes until its next call here.
 using LaneWords = std::array<uint32_t, 6>;
 const LaneWords* ExchangeInWave(const LaneWords& offered);

@@ -1,4 +1,4 @@
-// Runs the device suites on the emulated GPU. Usage: emulator_test [gtest flags] WAVE_SIZE MAJOR
+// Runs the device suites on the emulated GPU. Usage: emulator_test [gtest flags] CHIP
 #include "kernels/gpu/gpu_backend.h"
 #include "tests/emulator/emulator.h"
 #include "tests/kernels/device.h"
@@ -21,9 +21,6 @@ const std::string& OnlyKernel() {
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
-  if (argc == 3) {
-    emulator::wave_size = std::stoi(argv[1]);
-    emulator::major = std::stoi(argv[2]);
-  }
+  if (argc == 2) emulator::Imitate(argv[1]);
   return RUN_ALL_TESTS();
 }

@@ -10,15 +10,15 @@ namespace {
 class GpuGemm : public testing::Test {
  protected:
   ~GpuGemm() override {
-    emulator::major = major_;
-    emulator::has_cublaslt = true;
+    emulator::Imitate(chip_);
+    emulator::has_gemm_library = true;
     emulator::largest_allocation = SIZE_MAX;
   }
 
   // Runs values x transpose(values), and returns the kernel that served.
-  std::string Run(int major, const HostTensor& values, const char* recipe,
+  std::string Run(const char* chip, const HostTensor& values, const char* recipe,
                   const KernelChoice& choice = {}, PackCache* packs = nullptr) {
-    emulator::major = major;
+    emulator::Imitate(chip);
     const std::unique_ptr<Backend>& backend = backends_.emplace_back(Must(NewGpuBackend(0)));
     const auto stream = Must(backend->NewStream());
     Runner runner(*backend, *stream, choice);
@@ -34,40 +34,74 @@ class GpuGemm : public testing::Test {
     return runner.kernel_used();
   }
 
-  const int major_ = emulator::major;
+  const std::string chip_ = emulator::ImitatedChip();
   std::vector<std::unique_ptr<Backend>> backends_;
   const HostTensor values_ = Normal({24, 64});
 };
 
 TEST_F(GpuGemm, EachChipGetsItsBestExactKernel) {
-  EXPECT_EQ(Run(9, Normal({16, 64}), "format=nvfp4"), "gpu-skinny");
-  EXPECT_EQ(Run(9, values_, "format=fp8-block block=128x128"), "cublaslt-native");
-  EXPECT_EQ(Run(9, values_, "format=nvfp4"), "cublaslt-bf16");
-  EXPECT_EQ(Run(10, values_, "format=nvfp4"), "cublaslt-native");
-  EXPECT_EQ(Run(10, values_, "format=mxfp8"), "cublaslt-native");
-  EXPECT_EQ(Run(10, values_, "format=mxfp4"), "cublaslt-bf16");
-  EXPECT_EQ(Run(8, values_, "format=fp8-block"), "cublaslt-bf16");
-  EXPECT_EQ(Run(8, values_, "format=fp8-block scale-type=fp32"), "cublaslt-fp32");
-  emulator::has_cublaslt = false;
-  EXPECT_EQ(Run(9, values_, "format=fp8-block"), "gpu-tiles");
+  EXPECT_EQ(Run("sm_90", Normal({16, 64}), "format=nvfp4"), "gpu-skinny");
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block block=128x128"), "cublaslt-native");
+  EXPECT_EQ(Run("sm_90", values_, "format=nvfp4"), "cublaslt-bf16");
+  EXPECT_EQ(Run("sm_100", values_, "format=nvfp4"), "cublaslt-native");
+  EXPECT_EQ(Run("sm_100", values_, "format=mxfp8"), "cublaslt-native");
+  EXPECT_EQ(Run("sm_100", values_, "format=mxfp4"), "cublaslt-bf16");
+  EXPECT_EQ(Run("sm_80", values_, "format=fp8-block"), "cublaslt-bf16");
+  EXPECT_EQ(Run("sm_80", values_, "format=fp8-block scale-type=fp32"), "cublaslt-fp32");
+  emulator::has_gemm_library = false;
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block"), "gpu-tiles");
+}
+
+TEST_F(GpuGemm, AmdChipsUseTheirLibraryAndNeverAnMfmaKernelUnasked) {
+  EXPECT_EQ(Run("gfx950", values_, "format=mxfp8"), "hipblaslt-native");
+  EXPECT_EQ(Run("gfx950", values_, "format=mxfp4"), "hipblaslt-native");
+  EXPECT_EQ(Run("gfx950", values_, "format=mxfp8 element=e4m3fnuz"), "hipblaslt-bf16");
+  EXPECT_EQ(Run("gfx942", values_, "format=mxfp8"), "hipblaslt-bf16");
+  EXPECT_EQ(Run("gfx942", Normal({16, 64}), "format=nvfp4"), "hipblaslt-bf16");
+  EXPECT_EQ(Run("gfx942", values_, "format=fp8-block scale-type=fp32"), "hipblaslt-fp32");
+  emulator::has_gemm_library = false;
+  for (const char* chip : {"gfx942", "gfx950"})
+    EXPECT_EQ(Run(chip, Normal({16, 64}), "format=fp8-block"), "gpu-tiles");
+}
+
+TEST_F(GpuGemm, ANamedMfmaKernelServesWhatItsChipCanMultiply) {
+  const auto serves = [&](const char* chip, const char* recipe, const char* kernel) {
+    return Run(chip, Normal({16, 64}), recipe, {kernel}) == kernel;
+  };
+  for (const char* chip : {"gfx942", "gfx950"}) {
+    EXPECT_TRUE(serves(chip, "format=fp8-block", "mfma-blockwise"));
+    EXPECT_TRUE(serves(chip, "format=nvfp4", "mfma-bf16"));
+    EXPECT_TRUE(serves(chip, "format=nvfp4", "gpu-skinny"));
+    EXPECT_TRUE(serves(chip, "format=fp8-block scale-type=fp32", "mfma-fp32"));
+  }
+  EXPECT_TRUE(serves("gfx942", "format=fp8-block element=e4m3fnuz", "mfma-blockwise"));
+  EXPECT_FALSE(serves("gfx950", "format=fp8-block element=e4m3fnuz", "mfma-blockwise"));
+  EXPECT_TRUE(serves("gfx950", "format=mxfp4", "mfma-scaled"));
+  EXPECT_FALSE(serves("gfx942", "format=mxfp4", "mfma-scaled"));
+}
+
+TEST_F(GpuGemm, AnotherAmdChipIsRefusedByName) {
+  emulator::Imitate("gfx1100");
+  EXPECT_THAT(NewGpuBackend(0).status(),
+              Refused(absl::StatusCode::kUnavailable, "(gfx1100) is not supported"));
 }
 
 TEST_F(GpuGemm, WithoutRoomForTheLibraryAKernelThatNeedsNoneServes) {
   emulator::largest_allocation = 1 << 20;
-  EXPECT_EQ(Run(9, values_, "format=nvfp4"), "gpu-tiles");
+  EXPECT_EQ(Run("sm_90", values_, "format=nvfp4"), "gpu-tiles");
 }
 
 TEST_F(GpuGemm, OurHopperKernelRunsOnlyIfNamed) {
-  EXPECT_EQ(Run(9, values_, "format=fp8-block", {"hopper-wgmma"}), "hopper-wgmma");
-  EXPECT_EQ(Run(9, values_, "format=mxfp4", {"hopper-wgmma"}), "cublaslt-bf16");
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block", {"hopper-wgmma"}), "hopper-wgmma");
+  EXPECT_EQ(Run("sm_90", values_, "format=mxfp4", {"hopper-wgmma"}), "cublaslt-bf16");
 }
 
 TEST_F(GpuGemm, Mxfp8IsRebasedOnlyIfThatLosesNothing) {
   HostTensor values = Constant({24, 64}, 1.125F);
   values.Set(3, 40, 448 * 0x1p6F);
-  EXPECT_EQ(Run(9, values, "format=mxfp8"), "cublaslt-rebased");
+  EXPECT_EQ(Run("sm_90", values, "format=mxfp8"), "cublaslt-rebased");
   values.Set(3, 40, 448 * 0x1p7F);  // Beside this, 1.125 needs a bit below E4M3's smallest.
-  EXPECT_EQ(Run(9, values, "format=mxfp8"), "cublaslt-bf16");
+  EXPECT_EQ(Run("sm_90", values, "format=mxfp8"), "cublaslt-bf16");
 }
 
 TEST_F(GpuGemm, AResidentOperandIsPackedOnceOrWithoutRoomEachTime) {
@@ -77,14 +111,14 @@ TEST_F(GpuGemm, AResidentOperandIsPackedOnceOrWithoutRoomEachTime) {
     ++allocations;
     return owner->Allocate(bytes);
   });
-  Run(9, values_, "format=nvfp4", {}, &packs);
+  Run("sm_90", values_, "format=nvfp4", {}, &packs);
   const int after_first = allocations;
   EXPECT_GT(after_first, 0);
-  Run(9, values_, "format=nvfp4", {}, &packs);
+  Run("sm_90", values_, "format=nvfp4", {}, &packs);
   EXPECT_EQ(allocations, after_first);
 
   TensorPacks full([](int64_t) { return absl::ResourceExhaustedError(""); });
-  EXPECT_EQ(Run(9, values_, "format=nvfp4", {}, &full), "cublaslt-bf16");
+  EXPECT_EQ(Run("sm_90", values_, "format=nvfp4", {}, &full), "cublaslt-bf16");
 }
 
 }  // namespace

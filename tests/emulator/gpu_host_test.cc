@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 
 #include "kernels/gpu/gpu_backend.h"
+#include "kernels/self_test.h"
 #include "tests/kernels/cases.h"
 
 namespace blockscale {
@@ -42,13 +43,25 @@ TEST(GpuHost, ADeviceThatCannotRunAKernelIsUnavailable) {
   EXPECT_THAT(backend.status(), Refused(absl::StatusCode::kUnavailable, "cannot be used"));
 }
 
+TEST(GpuHost, ConversionsThatDifferFromOurModelGiveWayToSoftware) {
+  const std::string chip = emulator::ImitatedChip();
+  emulator::Imitate("gfx942");
+  emulator::fnuz_keeps_sign_of_zero = true;
+  const SelfTestReport report = SelfTest(*Must(NewGpuBackend(0)));
+  emulator::fnuz_keeps_sign_of_zero = false;
+  emulator::Imitate(chip);
+  EXPECT_EQ(report.status, absl::OkStatus());
+  EXPECT_THAT(report.dropped, testing::ElementsAre(testing::StartsWith("quantize gpu-rows:"),
+                                                   testing::StartsWith("quantize gpu-tiles:")));
+}
+
 TEST(GpuHost, AStickyErrorBreaksTheDevice) {
   const auto backend = Must(NewGpuBackend(0));
   emulator::sticky_error = cudaErrorIllegalAddress;
   const auto result =
       HostOperations(*backend).Quantize(Constant({2, 32}, 1), RecipeOf("format=mxfp8"));
   emulator::sticky_error = cudaSuccess;
-  EXPECT_THAT(result, Refused(absl::StatusCode::kInternal, "cuda"));
+  EXPECT_THAT(result, Refused(absl::StatusCode::kInternal, backend->info().backend));
   EXPECT_TRUE(backend->broken());
 }
 

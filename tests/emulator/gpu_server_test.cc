@@ -1,7 +1,9 @@
 // A real server on the emulated GPU, through the C++ client. The emulator refuses a queued copy of
 // memory that is not pinned, and aborts if memory or an event goes away while it is in use.
+// Usage: emulated_server_test [gtest flags] CHIP
 #include <thread>
 
+#include "kernels/gemm_oracle.h"
 #include "kernels/gpu/gpu_backend.h"
 #include "tests/emulator/emulator.h"
 #include "tests/server/test_server.h"
@@ -153,5 +155,75 @@ TEST_F(GpuServer, GpuMemoryIsRefusedUnlessTheOperatorAllowsIt) {
   EXPECT_EQ(emulator::NowShared().imports, 0);
 }
 
+// Casts the flat ranges between `cuts` as ranks would, and joins them.
+HostQuantized CastInShards(const Client& client, const HostTensor& whole, const Recipe& recipe,
+                           const std::vector<int64_t>& cuts) {
+  const auto elements = [&](size_t i) {
+    const int64_t size = SizeOf(whole.dtype);
+    const int64_t length = cuts[i + 1] - cuts[i];
+    return TensorRef::Plain(whole.dtype, {length},
+                            std::span(whole.bytes).subspan(cuts[i] * size, length * size));
+  };
+  const Extent extent = ExtentOf(whole.shape);
+  Maxima reduced = Must(client.ShardAmax(elements(0), {whole.shape, 0}, recipe));
+  for (size_t i = 1; i + 1 < cuts.size(); ++i) {
+    Must(RaiseMaxima(reduced, recipe, extent, {0, 0, extent},
+                     Must(client.ShardAmax(elements(i), {whole.shape, cuts[i]}, recipe))));
+  }
+  std::deque<Piece> pieces;
+  std::vector<JoinPiece> places;
+  std::vector<TensorRef> refs;
+  for (size_t i = 0; i + 1 < cuts.size(); ++i) {
+    const Piece& piece = pieces.emplace_back(
+        Must(client.QuantizeShard(elements(i), {whole.shape, cuts[i]}, recipe, reduced)));
+    places.push_back({piece.tensor.spec, piece.first_row});
+    refs.push_back(piece.tensor.Ref());
+  }
+  const JoinPlan plan = Must(PlanJoin(places, std::nullopt, whole.shape));
+  OwnedTensor joined = OwnedTensor::Zeros(plan.output);
+  Must(client.Join(refs, plan, joined.Buffers()));
+  return ToHost(joined.Ref());
+}
+
+TEST_F(GpuServer, Mxfp8At2880GoesThroughPartialCastJoinAndGroupedGemm) {
+  const Recipe both_ways = RecipeOf("format=mxfp8 columnwise=untransposed scale-layout=swizzled");
+  const HostTensor experts = Normal({3, 32, 2880});
+  const HostQuantized weights =
+      CastInShards(client, experts, both_ways, {0, 1, 100001, 45 * 2880, 96 * 2880});
+  ASSERT_TRUE(Same(weights, Must(Reference().Quantize(experts, both_ways))));
+
+  const HostGemm gemm{Must(Reference().Quantize(Normal({37, 2880}), RecipeOf("format=mxfp8"))),
+                      {weights},
+                      {.group_rows = {19, 0, 18}, .dtype = DType::kFp32}};
+  const GemmOracle oracle(gemm);
+  std::set<std::string> served;
+  for (const Kernel<GemmArgs>& kernel : own_gpu->kernels<GemmArgs>()) {
+    SCOPED_TRACE(kernel.name);
+    if (!kernel.name.starts_with("mfma") && !served.empty()) continue;
+    const TestServer naming({.kernel = kernel.name}, Must(NewGpuBackend(0)));
+    const Client caller = naming.NewClient();
+    HostTensor output = HostTensor::Zeros(DType::kFp32, {37, 32});
+    Must(caller.GemmResident(RefOf(*gemm.a), {Must(caller.Upload(RefOf(weights)))}, {gemm.options},
+                             output.bytes));
+    EXPECT_EQ(oracle.Check(output, Accumulator::kFp32AnyOrder, 1e-5), absl::OkStatus());
+    served.insert(caller.usage().last_kernel);
+  }
+  const std::map<int, std::set<std::string>> by_gfx{
+      {0, {"cublaslt-bf16"}},
+      {942, {"hipblaslt-bf16", "mfma-bf16", "mfma-fp32"}},
+      {950, {"hipblaslt-native", "mfma-scaled", "mfma-bf16", "mfma-fp32"}}};
+  EXPECT_EQ(served, by_gfx.at(emulator::gfx));
+}
+
+TEST_F(GpuServer, DescribeNamesTheVendor) {
+  EXPECT_EQ(Must(client.DescribeServer()).device(), emulator::gfx == 0 ? "cuda" : "hip");
+}
+
 }  // namespace
 }  // namespace blockscale
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  if (argc == 2) emulator::Imitate(argv[1]);
+  return RUN_ALL_TESTS();
+}

@@ -95,7 +95,8 @@ TEST_F(GpuSharing, RefusesARangeOutsideTheAllocation) {
 TEST_F(GpuSharing, RefusesMalformedAndStaleHandles) {
   const IpcHandles good = exported->handles();
   const IpcHandles stale = Must(backend->Export(1))->handles();
-  EXPECT_THAT(backend->Import({}, 1), RefusedFor("memory handle has 0 bytes; one of cuda has 64"));
+  EXPECT_THAT(backend->Import({}, 1), RefusedFor("memory handle has 0 bytes; one of " +
+                                                 backend->info().backend + " has 64"));
   EXPECT_THAT(backend->Import({good.memory + "x"}, 1), RefusedFor("memory handle has 65 bytes"));
   EXPECT_THAT(backend->Import({good.memory, 0, "x"}, 1), RefusedFor("event handle has 1 bytes"));
   EXPECT_THAT(backend->Import(stale, 1),

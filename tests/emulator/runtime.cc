@@ -3,7 +3,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include <cstdio>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -64,12 +63,6 @@ std::unique_lock<std::recursive_mutex> Lock() { return std::unique_lock(State().
 thread_local cudaError_t last_error = cudaSuccess;
 
 cudaError_t Fail(cudaError_t error) { return last_error = error; }
-
-void Require(bool kept, const char* rule) {
-  if (kept) return;
-  std::ignore = std::fprintf(stderr, "emulator: %s\n", rule);
-  std::abort();
-}
 
 cudaError_t AddRange(const void* start, size_t bytes, Kind kind) {
   const auto lock = Lock();
@@ -237,6 +230,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int /*flags*/) {
   const auto lock = Lock();
+  if (gfx != 0 && event->imported) return Fail(cudaErrorInvalidValue);  // Sooner or later, in HIP.
   return stream->Add([recording = RecordingOf(event)] { recording.Await(); });
 }
 

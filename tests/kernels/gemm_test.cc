@@ -1,5 +1,6 @@
 // Every GEMM kernel, against fp64 on the dequantized operands.
 #include <cmath>
+#include <numeric>
 
 #include "kernels/gemm_oracle.h"
 #include "tests/kernels/device.h"
@@ -122,6 +123,20 @@ TEST(Gemm, NanAndInfReachOnlyTheirOwnRowsAndColumns) {
       SCOPED_TRACE(format);
       CheckedResults({Quantized(a, format + " non-finite=propagate"),
                       {Quantized(b, format + " non-finite=propagate")}});
+    }
+  }
+}
+
+TEST(Gemm, EveryFp8CodeOfEitherOperandKeepsItsValue) {
+  for (const std::string format : {"format=fp8-block", "format=mxfp8"}) {
+    for (const char* element : {"e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"}) {
+      // One code to a line, so that no error hides behind a larger product.
+      HostQuantized codes = Quantized(Constant({256, 1}, 1), format + " element=" + element);
+      std::iota(codes.parts[Part::kData].begin(), codes.parts[Part::kData].end(), 0);
+      const HostQuantized ones = Quantized(Constant({2, 1}, 1), format);
+      SCOPED_TRACE(format + " " + element);
+      CheckedResults({codes, {ones}, {.dtype = DType::kBf16}});
+      CheckedResults({ones, {codes}, {.dtype = DType::kBf16}});
     }
   }
 }

@@ -133,9 +133,12 @@ TEST(Property, RelayoutEqualsQuantizingIntoThatLayout) {
 }
 
 TEST(SelfTest, DropsNothing) {
-  for (const SelfTestReport& report :
-       {SelfTest(DeviceUnderTest()),
-        SelfTestGemm(DeviceUnderTest(), IsEmulated() ? "hopper-wgmma" : OnlyKernel())}) {
+  std::vector reports{SelfTest(DeviceUnderTest()), SelfTestGemm(DeviceUnderTest(), OnlyKernel())};
+  for (const Kernel<GemmArgs>& kernel : DeviceUnderTest().kernels<GemmArgs>()) {
+    if (kernel.only_if_named && IsEmulated())
+      reports.push_back(SelfTestGemm(DeviceUnderTest(), kernel.name));
+  }
+  for (const SelfTestReport& report : reports) {
     EXPECT_EQ(report.status, absl::OkStatus());
     EXPECT_THAT(report.dropped, testing::IsEmpty());
   }

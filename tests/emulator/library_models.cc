@@ -1,13 +1,20 @@
-// A model of cuBLASLt, written from its manual: the layouts that it reads, and the rules by which
-// it refuses a product. Breaking a rule is an error here, so that a test notices.
-#include "kernels/cuda/cublaslt.h"
+// Models of cuBLASLt and hipBLASLt: the layouts that they read, and the rules by which they refuse
+// a product. Breaking a rule is an error here, so that a test notices.
 #include "kernels/gpu/gpu_stream.h"
+#include "kernels/gpu/library.h"
 
-namespace blockscale::cuda {
+namespace blockscale::gpu {
 namespace {
 
 bool IsNarrow(LtType type) { return type >= LtType::kE4M3; }
 bool IsHopperMode(LtScales scaling) { return scaling >= LtScales::kFp32Per128; }
+
+const char* BrokenMxRuleOfHipblasLt(const LtProduct& p) {
+  if (emulator::gfx != 950 || p.a.scaling != LtScales::kE8M0Per32 || p.b.scaling != p.a.scaling)
+    return "the only block scaling is gfx950's E8M0, on both sides";
+  if (StrideOf(p.a) != p.k || StrideOf(p.b) != p.k) return "scaled operands are dense";
+  return p.m % 32 == 0 && p.n % 32 == 0 && p.k % 128 == 0 ? nullptr : "M, N and K are aligned";
+}
 
 const char* BrokenRule(const LtProduct& p) {
   for (const LtMatrix& matrix : {p.a, p.b, p.d}) {
@@ -20,6 +27,7 @@ const char* BrokenRule(const LtProduct& p) {
                ? nullptr
                : "D has the operands' type, or fp32";
   }
+  if (emulator::gfx != 0) return BrokenMxRuleOfHipblasLt(p);
   if (p.a.type == LtType::kE5M2 && p.b.type == LtType::kE5M2) return "no E5M2 by E5M2";
   if (p.k % (p.a.type == LtType::kE2M1 ? 32 : 16) != 0 || p.m % 4 != 0 || p.n % 4 != 0)
     return "M, N and K are aligned";
@@ -36,6 +44,7 @@ const char* BrokenRule(const LtProduct& p) {
 
 float ScaleAt(const LtMatrix& matrix, int64_t lines, int64_t depth, int64_t line, int64_t k) {
   if (matrix.scaling == LtScales::kNone) return 1;
+  if (emulator::gfx != 0) return DecodeE8M0(matrix.scales[line * (depth / 32) + k / 32]);
   if (matrix.scaling == LtScales::kFp32Per128)
     return LoadAt<float>(matrix.scales, k / 128 * lines + line);
   if (matrix.scaling == LtScales::kFp32PerSquare)
@@ -64,13 +73,12 @@ std::vector<float> ValuesOf(const LtMatrix& matrix, int64_t lines, int64_t depth
   return values;
 }
 
-}  // namespace
-
-absl::Status LtMultiply(Stream& stream, const LtProduct& product, uint8_t* /*workspace*/) {
-  if (!emulator::has_cublaslt) return absl::UnimplementedError("cuBLASLt is not available");
+absl::Status Multiply(bool on_amd, Stream& stream, const LtProduct& product) {
+  emulator::Require(on_amd == (emulator::gfx != 0), "a library runs on its own vendor's chips");
+  if (!emulator::has_gemm_library) return absl::UnimplementedError("the library is not available");
   if (const char* rule = BrokenRule(product))
-    return absl::InternalError(absl::StrCat("cuBLASLt requires: ", rule));
-  static_cast<gpu::GpuStream&>(stream).handle()->Add([p = product] {
+    return absl::InternalError(absl::StrCat("the library requires: ", rule));
+  static_cast<GpuStream&>(stream).handle()->Add([p = product] {
     const std::vector<float> a = ValuesOf(p.a, p.m, p.k);
     const std::vector<float> b = ValuesOf(p.b, p.n, p.k);
     for (int64_t m = 0; m < p.m; ++m) {
@@ -85,4 +93,14 @@ absl::Status LtMultiply(Stream& stream, const LtProduct& product, uint8_t* /*wor
   return absl::OkStatus();
 }
 
-}  // namespace blockscale::cuda
+}  // namespace
+
+absl::Status CublasLtMultiply(Stream& stream, const LtProduct& product, uint8_t* /*workspace*/) {
+  return Multiply(false, stream, product);
+}
+
+absl::Status HipblasLtMultiply(Stream& stream, const LtProduct& product, uint8_t* /*workspace*/) {
+  return Multiply(true, stream, product);
+}
+
+}  // namespace blockscale::gpu

@@ -1,0 +1,96 @@
+// The conversions and the matrix instruction that all supported NVIDIA chips are given.
+#pragma once
+
+#include "kernels/format/element.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#if CUDART_VERSION >= 12080
+#include <cuda_fp4.h>
+#endif
+#endif
+
+namespace blockscale::cuda {
+
+#if defined(BLOCKSCALE_EMULATOR) || __CUDA_ARCH__ >= 890
+inline constexpr bool kHardwareFp8 = true;
+#else
+inline constexpr bool kHardwareFp8 = false;
+#endif
+
+#if defined(BLOCKSCALE_EMULATOR) || defined(__CUDA_ARCH_FEAT_SM100_ALL) || \
+    defined(__CUDA_ARCH_FEAT_SM120_ALL)
+#define BS_HARDWARE_FP4 1
+#else
+#define BS_HARDWARE_FP4 0
+#endif
+
+BS_DEVICE bool ConvertsInHardware(Element element) {
+  if (element == Element::kE2M1) return BS_HARDWARE_FP4 != 0;
+  return kHardwareFp8 && (element == Element::kE4M3 || element == Element::kE5M2);
+}
+
+template <Element kElement>
+BS_DEVICE uint32_t EncodePair([[maybe_unused]] float2 values) {
+  if constexpr (kElement == Element::kE2M1) {
+#if BS_HARDWARE_FP4
+    return __nv_cvt_float2_to_fp4x2(values, __NV_E2M1, cudaRoundNearest);
+#endif
+  } else if constexpr (kHardwareFp8) {
+    return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE,
+                                    kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2);
+  }
+  return 0;
+}
+
+template <Element kElement>
+BS_DEVICE float2 DecodePair([[maybe_unused]] uint32_t codes) {
+  if constexpr (kElement == Element::kE2M1) {
+#if BS_HARDWARE_FP4
+    return __half22float2(__nv_cvt_fp4x2_to_halfraw2(static_cast<uint8_t>(codes), __NV_E2M1));
+#endif
+  } else if constexpr (kHardwareFp8) {
+    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(
+        static_cast<uint16_t>(codes), kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2));
+  }
+  return {};
+}
+
+BS_DEVICE uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
+#ifdef BLOCKSCALE_EMULATOR
+  return emulator::MultiplyBf16Pairs(a, b);
+#else
+  uint32_t product = 0;  // Adding -0 changes nothing, and sm_80 has no plain multiply.
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  return product;
+#endif
+}
+
+// mma.m16n8k16. See gpu/vendor.h.
+struct MatrixUnit {
+  static constexpr int kLanes = 32;
+
+  static BS_DEVICE int Across(int lane) { return lane / 4; }
+  static BS_DEVICE int Along(int lane) { return lane % 4; }
+
+  static BS_DEVICE uint32_t Scale(uint32_t pair, uint32_t first, uint32_t second) {
+    return MultiplyBf16Pairs(MultiplyBf16Pairs(pair, first * 0x10001), second * 0x10001);
+  }
+
+  static BS_DEVICE void MultiplyAdd(const uint32_t (&lines)[4], const uint32_t* row,
+                                    float (&sums)[4]) {
+#ifdef BLOCKSCALE_EMULATOR
+    emulator::MultiplyAdd16x8x16({lines[0], lines[1], lines[2], lines[3], row[0], row[1]}, sums);
+#else
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(lines[0]), "r"(lines[1]), "r"(lines[2]), "r"(lines[3]), "r"(row[0]), "r"(row[1]));
+#endif
+  }
+};
+
+}  // namespace blockscale::cuda

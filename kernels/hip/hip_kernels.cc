@@ -1,0 +1,78 @@
+#include "kernels/hip/hip_kernels.h"
+
+#include "kernels/gpu/library_gemm.h"
+
+namespace blockscale::hip {
+namespace {
+
+std::string ChipOf(std::string_view target) {
+  return std::string(target.substr(0, target.find(':')));
+}
+
+absl::StatusOr<gpu::LtMatrix> AsItIs(gpu::Packer& packer, const GemmOperand& operand,
+                                     const GemmGroup&, Extent padded) {
+  ScaleMap compact;
+  compact.column.high_stride = 1;
+  compact.row.high_stride = padded.columns / 32;
+  BS_ASSIGN_OR_RETURN(
+      const uint8_t* const scales,
+      packer.Scales(operand, "hipblaslt", compact, padded.rows * compact.row.high_stride));
+  // Nothing says how the library would stride the scales of codes that have a gap.
+  BS_ASSIGN_OR_RETURN(const gpu::PackedLines codes,
+                      packer.Codes(operand, padded, gpu::CodeForm::kDense));
+  return gpu::LtMatrix{gpu::TypeOf(operand.recipe.element), codes.data, codes.pitch,
+                       gpu::LtScales::kE8M0Per32, scales};
+}
+
+// Whether both operands are MXFP8 or MXFP4, in OCP elements.
+bool AreMicroscaled(const GemmArgs& args) {
+  const auto is_mx = [](const GemmOperand& operand) {
+    const Format format = operand.recipe.format;
+    return operand.quantized && (format == Format::kMxfp8 || format == Format::kMxfp4);
+  };
+  return is_mx(args.any().a) && is_mx(args.any().b) && !gpu::EitherIsFnuz(args);
+}
+
+void AddMfmaKernels(Backend& backend, bool gfx950) {
+  const auto add = [&](const char* name, bool native, auto run, auto accepts) {
+    auto& kernel = backend.kernels<GemmArgs>().emplace_back(
+        name, run, [=](const GemmArgs& args) { return args.any().a.depth != 0 && accepts(args); });
+    kernel.accumulator = native ? Accumulator::kNarrowPer128 : Accumulator::kFp32AnyOrder;
+    kernel.scales_natively = native;
+    kernel.only_if_named = true;
+  };
+  // The largest FNUZ codes are NaN or Inf in OCP, so FNUZ cannot pass for OCP as OCP can for FNUZ.
+  add("mfma-blockwise", true, std::bind_front(MfmaBlockwise, !gfx950), [=](const GemmArgs& args) {
+    return gpu::BothAre(Format::kFp8Block, args) && !(gfx950 && gpu::EitherIsFnuz(args));
+  });
+  if (gfx950) add("mfma-scaled", true, MfmaMicroscaled, AreMicroscaled);
+  add("mfma-bf16", false, std::bind_front(MfmaWidened, DType::kBf16), gpu::AreExactInBf16);
+  add("mfma-fp32", false, std::bind_front(MfmaWidened, DType::kFp32),
+      [](const GemmArgs&) { return true; });
+}
+
+}  // namespace
+
+std::string ChipName(std::string_view product, std::string_view target) {
+  // The product's name comes from a table that containers often lack.
+  if (product.empty()) return ChipOf(target);
+  return absl::StrCat(std::string(product), " (", ChipOf(target), ")");
+}
+
+std::string WhyUnsupported(std::string_view target) {
+  const std::string chip = ChipOf(target);
+  return chip == "gfx942" || chip == "gfx950" ? "" : "it needs gfx942 (MI300) or gfx950 (MI350)";
+}
+
+void AddGemms(Backend& backend, std::string_view target) {
+  const bool gfx950 = ChipOf(target) == "gfx950";
+  if (gfx950) {
+    gpu::AddLtKernel(backend, "hipblaslt-native", Accumulator::kNarrowPer128,
+                     {gpu::HipblasLtMultiply, AsItIs, {32, 32}, 128}, AreMicroscaled)
+        .scales_natively = true;
+  }
+  gpu::AddWideningLtKernels(backend, "hipblaslt", gpu::HipblasLtMultiply);
+  AddMfmaKernels(backend, gfx950);
+}
+
+}  // namespace blockscale::hip
