@@ -1,4 +1,7 @@
-"""Runs clang-tidy on each of the project's source files once: tidy.py CLANG_TIDY [PATH ...]"""
+"""Runs clang-tidy on each of the project's source files once: tidy.py CLANG_TIDY [PATH ...]
+
+BUILD_FOLDER names another folder than build/ to take the commands from.
+"""
 
 import json
 import os
@@ -7,7 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-BUILD = Path("build").resolve()
+BUILD = Path(os.environ.get("BUILD_FOLDER", "build")).resolve()
 
 
 def commands() -> dict[str, dict[str, str]]:
@@ -18,6 +21,7 @@ def commands() -> dict[str, dict[str, str]]:
         for entry in entries
         if BUILD not in Path(entry["file"]).parents
         and "blockscale_cuda.dir" not in entry["command"]
+        and " -x hip " not in entry["command"]
     }
 
 
