@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
+import numpy as np
 
 from ._security import Tls, Token
 from ._servers import Link, Route, Servers
@@ -29,6 +30,10 @@ _OUTAGE_SECONDS = 3
 # gRPC's own codes for a server that stopped or died.
 _LOST = ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN")
 _MOST_SERVERS = 16
+# An RPC costs Python about as much as copying 2 MiB through a slot does, so those bands are larger.
+_BAND = 2 << 20
+_SLOT_BAND = 8 << 20
+_HEAP_BYTES = 24 << 20
 _SUMMED = [
     field.name for field in dataclasses.fields(Usage) if field.name.endswith(("_bytes", "_seconds"))
 ]
@@ -53,8 +58,8 @@ class Connection:
             known = ", ".join(Options.__annotations__)
             raise TypeError(f"{unknown[0]!r} is not an option; the options are {known}")
         self.address = address
-        self.band_bytes = options.get("band_bytes", 2 << 20)
         self.shared_memory = options.get("shared_memory", False)
+        self.band_bytes = options.get("band_bytes", _SLOT_BAND if self.shared_memory else _BAND)
         self.timeout = min(options.get("timeout", 300), 1e8)
         self._bands_in_flight = options.get("bands_in_flight", 4)
         self._retry_when_busy = options.get("retry_when_busy", True)
@@ -65,6 +70,9 @@ class Connection:
             )
         if not self.timeout > 0:
             raise InvalidArgumentError(f"timeout is {self.timeout}; it must be above 0 seconds")
+        # Freeing one large block, untouched, raises glibc's thresholds. It then keeps messages'
+        # memory, which it would hand back and fault in again for each band.
+        np.empty(_HEAP_BYTES, np.uint8)
         self._token = Token(options)
         self._lock = threading.Lock()
         self._usage = Usage()

@@ -61,10 +61,13 @@ class Link:
     in_flight: int = 0
     failed: bool = False
     probe: Any = None
+    stubs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def stub(self, path: str) -> Any:
         """Takes and gives raw bytes."""
-        return self.channel.unary_unary(path)
+        if path not in self.stubs:
+            self.stubs[path] = self.channel.unary_unary(path)
+        return self.stubs[path]
 
 
 def _names_in(address: str) -> list[str]:

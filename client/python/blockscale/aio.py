@@ -139,7 +139,8 @@ class AsyncClient:
     dequantize = _awaitable(Client.dequantize)
     relayout = _awaitable(Client.relayout)
     amax = _awaitable(Client.amax)
-    gemm = _awaitable(Client.gemm)
+    # With PyTorch's types mypy cannot check this argument, though it infers the result.
+    gemm = _awaitable(Client.gemm)  # type: ignore[arg-type, unused-ignore]
     quantize_many = _awaitable(Client.quantize_many)
     dequantize_many = _awaitable(Client.dequantize_many)
     shard_amax = _awaitable(Client.shard_amax)
