@@ -82,8 +82,18 @@ def test_threads_share_a_client(banded, client):
     assert all(map(same, results, client.quantize_many(tensors, "nvfp4")))
 
 
+def test_slots_are_bounded_and_the_socket_serves_past_them(server, client):
+    with blockscale.Client(server.address, shared_memory=True, band_bytes=16384) as crowded:
+        regions = crowded._connect().regions
+        taken = [regions.take_slot(4096, "") for _ in range(20)]
+        assert taken.count(None) == 4 and metric(server, "regions") == 16
+        assert same(crowded.quantize(TENSOR, "mxfp8"), client.quantize(TENSOR, "mxfp8"))
+        taken.clear()
+        assert regions.take_slot(4096, "") is not None
+
+
 FORKING = """
-import multiprocessing, os, sys
+import asyncio, multiprocessing, os, sys
 import numpy as np
 import blockscale
 
@@ -96,8 +106,10 @@ with blockscale.local("cpu") as client:
     with multiprocessing.get_context("fork").Pool(2) as pool:
         children = pool.map_async(wrong, [1, 2, 3, 4])
         print(wrong(5), any(children.get(30)), flush=True)
+    waiting = blockscale.AsyncClient(client.address)
+    info = asyncio.run(waiting.info())
     if os.fork() == 0:
-        sys.exit(wrong(6))
+        sys.exit(wrong(6) or asyncio.run(asyncio.wait_for(waiting.info(), 30)) != info)
     print(os.wait()[1], wrong(7))
 """
 

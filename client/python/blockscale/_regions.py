@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._session import Session
 
 _PATIENCE_SECONDS = 10
-_MOST_IDLE_SLOTS = 32
+_MOST_SLOTS = 16
 
 # Pythons that are built for old systems, as conda's are, have neither these nor os.memfd_create.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -137,6 +137,8 @@ class Regions:
         self._lock = threading.Lock()
         self._allocated: list[tuple[int, int, weakref.ref[HostRegion]]] = []
         self._idle_slots: list[HostRegion] = []
+        self._slots = weakref.WeakSet[HostRegion]()
+        self._slots_coming = 0
 
     def allocate(self, size: int) -> NDArray[np.uint8]:
         region = HostRegion.create(self._session, size)
@@ -156,16 +158,27 @@ class Regions:
                 return region if reached and not region.attachment.has_ended() else None
         return None
 
-    def take_slot(self, size: int, instance: str) -> HostRegion | None:
-        """None if the slots are with another server than `instance`."""
-        slot = None
-        while slot is None or slot.attachment.has_ended():
+    def _free_slot(self, size: int) -> HostRegion | None:
+        with self._lock:
+            while self._idle_slots:
+                if not self._idle_slots[-1].attachment.has_ended():
+                    return self._idle_slots.pop()
+                self._idle_slots.pop()
+            if len(self._slots) + self._slots_coming >= _MOST_SLOTS:
+                return None
+            self._slots_coming += 1
+        try:
+            slot = HostRegion.create(self._session, size)
+            self._slots.add(slot)
+            return slot
+        finally:
             with self._lock:
-                slot = self._idle_slots.pop() if self._idle_slots else None
-            if slot is None:
-                slot = HostRegion.create(self._session, size)
-                break
-        if instance in ("", slot.attachment.instance):
+                self._slots_coming -= 1
+
+    def take_slot(self, size: int, instance: str) -> HostRegion | None:
+        """None if all are in use, or with another server than `instance`."""
+        slot = self._free_slot(size)
+        if slot is None or instance in ("", slot.attachment.instance):
             return slot
         self.return_slot(slot)
         return None
@@ -173,8 +186,7 @@ class Regions:
     def return_slot(self, slot: HostRegion) -> None:
         """REQUIRES: the server has answered the last call that used it."""
         with self._lock:
-            if len(self._idle_slots) < _MOST_IDLE_SLOTS:
-                self._idle_slots.append(slot)
+            self._idle_slots.append(slot)
 
     def drop_slots(self) -> None:
         with self._lock:

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
@@ -61,6 +62,11 @@ class AsyncClient:
         self._open: Callable[[], Client] = lambda: Client(address, **options)
         self._client: Client | None = None
         self._closed = False
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        """Again in a forked child, which has none of its parent's."""
+        self._process = os.getpid()
         self._lock = threading.Lock()
         self._threads = concurrent.futures.ThreadPoolExecutor(_MOST_CALLS, "blockscale")
 
@@ -88,6 +94,8 @@ class AsyncClient:
     async def _run(self, work: Callable[[Client], Result], streams: list[Any]) -> Result:
         if self._closed:
             raise UnavailableError("the client is closed")
+        if self._process != os.getpid():
+            self._start_threads()
         scope = Scope()
 
         def run() -> Result:
