@@ -6,7 +6,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from blockscale import InvalidArgumentError, QuantizedTensor, Recipe, Shard
+from blockscale import InvalidArgumentError, Maxima, QuantizedTensor, Recipe, Shard
 
 from .support import BF16, same, varied
 
@@ -134,6 +134,11 @@ def test_mistakes_are_named(client):
     with pytest.raises(InvalidArgumentError, match="input is not quantized"):
         client.dequantize(tensor)
     result = client.quantize(tensor, "mxfp8")
+    assert QuantizedTensor("mxfp8", result.shape, **result.parts).recipe == Recipe("mxfp8")
+    with pytest.raises(TypeError, match="maxima is a float; pass Maxima"):
+        client.quantize(tensor, "nvfp4", maxima=4.0)
+    with pytest.raises(InvalidArgumentError, match="global scales cannot be reduced"):
+        Maxima.reduce([Maxima(1, as_global_scale=True)])
     with pytest.raises(InvalidArgumentError, match="quantized already"):
         client.quantize(result, "mxfp8")
     with pytest.raises(InvalidArgumentError, match="no columnwise data"):

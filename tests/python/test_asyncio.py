@@ -99,3 +99,28 @@ def test_ctrl_c_ends_a_stalled_call_and_leaves_the_client_usable(server, in_flig
         signal.signal(signal.SIGINT, previous)
         server.process.send_signal(signal.SIGCONT)
         assert same(client.quantize(TENSOR, "mxfp8"), expected)
+
+
+def test_a_result_that_its_cancellation_overtakes_is_released_if_it_is_new(server):
+    async def cancel_once_finished(call):
+        jobs, submit = [], waiting._threads.submit
+        waiting._threads.submit = lambda run: jobs.append(submit(run)) or jobs[0]
+        task = asyncio.create_task(call)
+        await asyncio.sleep(0)
+        jobs[0].result()
+        del waiting._threads.submit
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    async def main():
+        async with waiting:
+            kept = await waiting.quantize_resident(TENSOR, "mxfp8")
+            await cancel_once_finished(waiting.upload(TENSOR))
+            await cancel_once_finished(waiting.quantize_resident(TENSOR, into=kept))
+            await cancel_once_finished(waiting.resident(kept.handle))
+            assert metric(server, "handles") == 1
+            await waiting.release(kept)
+
+    waiting = AsyncClient(server.address)
+    asyncio.run(main())

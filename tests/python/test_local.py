@@ -44,6 +44,8 @@ def test_the_program_comes_from_an_argument_the_environment_or_path(monkeypatch)
 def test_a_server_that_cannot_start_says_why():
     with pytest.raises(blockscale.UnavailableError, match=r"did not start.*abacus"):
         blockscale.local("abacus", program=PROGRAM)
+    with pytest.raises(TypeError, match="flags is a list"):
+        blockscale.local(program=PROGRAM, flags="--workers 2")
 
 
 def test_it_outlasts_its_thread_and_ends_with_its_client(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import signal
 import socket
+import time
 
 import blockscale
 import pytest
@@ -79,7 +80,7 @@ def test_a_gemm_uploads_b_again_when_its_server_is_lost(pair, client, monkeypatc
 
     monkeypatch.setattr(_gemm, "_run_band", lose_the_first_server)
     with connect(pair) as both:
-        assert same(both.gemm(a, b), client.gemm(a, b))
+        assert same(both.gemm(a, b, a_recipe="nvfp4"), client.gemm(a, b, a_recipe="nvfp4"))
     assert calls(pair[1], "Gemm")
 
 
@@ -105,6 +106,18 @@ def test_no_server_is_an_error_that_names_the_address(server, monkeypatch):
             abandoned.quantize(TENSOR, "mxfp8")
     with pytest.raises(ConnectionError, match=server.address):
         connect([server])
+
+
+def test_healthy_servers_that_lose_every_call_are_given_up(pair, monkeypatch):
+    def lose(*_):
+        time.sleep(0.05)
+        return _connection._Failure("UNAVAILABLE", "reset", "", "", "")
+
+    with connect(pair, timeout=None) as hopeful:
+        monkeypatch.setattr(_connection, "_OUTAGE_SECONDS", 0.2)
+        monkeypatch.setattr(_connection.Connection, "_attempt", lose)
+        with pytest.raises(blockscale.UnavailableError, match="reset"):
+            hopeful.describe("mxfp8", (1, 1))
 
 
 def test_a_stalled_server_meets_the_timeout(server):

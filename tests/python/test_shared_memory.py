@@ -86,7 +86,7 @@ def test_slots_are_bounded_and_the_socket_serves_past_them(server, client):
     with blockscale.Client(server.address, shared_memory=True, band_bytes=16384) as crowded:
         regions = crowded._connect().regions
         taken = [regions.take_slot(4096, "") for _ in range(20)]
-        assert taken.count(None) == 4 and metric(server, "regions") == 16
+        assert taken.count(None) == 12 and metric(server, "regions") == 8
         assert same(crowded.quantize(TENSOR, "mxfp8"), client.quantize(TENSOR, "mxfp8"))
         taken.clear()
         assert regions.take_slot(4096, "") is not None
@@ -116,3 +116,13 @@ with blockscale.local("cpu") as client:
 
 def test_forked_children_have_their_own_slots_and_leave_the_server_running():
     assert run_program(FORKING).split() == ["False", "False", "False", "0", "False"]
+
+
+def test_a_shared_a_is_quantized_without_scratch_of_its_size(start_server, client):
+    server = start_server("--device", "cpu", "--call-budget-bytes", "32MiB")
+    b = client.quantize(varied(2, 1024), "mxfp8")
+    with blockscale.Client(server.address) as near:
+        a = near.shared_empty((40, 1024, 1024), TENSOR.dtype)
+        a[...] = varied(1024, 1024)
+        product = near.gemm(a, b, a_recipe="mxfp8")
+    assert same(product[-1], client.gemm(varied(1024, 1024), b, a_recipe="mxfp8"))

@@ -30,6 +30,7 @@ _OUTAGE_SECONDS = 3
 # gRPC's own codes for a server that stopped or died.
 _LOST = ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN")
 _MOST_SERVERS = 16
+_FOREVER_SECONDS = 1e8
 # An RPC costs Python about as much as copying 2 MiB through a slot does, so those bands are larger.
 _BAND = 2 << 20
 _SLOT_BAND = 8 << 20
@@ -60,11 +61,12 @@ class Connection:
         self.address = address
         self.shared_memory = options.get("shared_memory", False)
         self.band_bytes = options.get("band_bytes", _SLOT_BAND if self.shared_memory else _BAND)
-        self.timeout = min(options.get("timeout", 300), 1e8)
-        self._bands_in_flight = options.get("bands_in_flight", 4)
+        timeout = options.get("timeout", 300)
+        self.timeout = _FOREVER_SECONDS if timeout is None else min(timeout, _FOREVER_SECONDS)
+        self.bands_in_flight = options.get("bands_in_flight", 4)
         self._retry_when_busy = options.get("retry_when_busy", True)
         connections = options.get("connections", 4)
-        if self.band_bytes < 1 or self._bands_in_flight < 1 or connections < 0:
+        if self.band_bytes < 1 or self.bands_in_flight < 1 or connections < 0:
             raise InvalidArgumentError(
                 "band_bytes and bands_in_flight must be at least 1, and connections at least 0"
             )
@@ -122,6 +124,7 @@ class Connection:
         message = b"".join(request.chunks)
         deadline = time.monotonic() + (timeout or self.timeout)
         lost_since = None
+        lost_at: set[str] = set()
         longest_wait = 0.002
         while True:
             link = self.servers.choose(route)
@@ -139,9 +142,10 @@ class Connection:
 
             if lost:
                 lost_since = lost_since or time.monotonic()
+                lost_at.add(link.target)
                 waited = time.monotonic() > lost_since + _OUTAGE_SECONDS
                 # A pinned call may have run, and it may have read its own output.
-                again = not route.instance and not (waited and self.servers.working() == 0)
+                again = not route.instance and not (waited and self.servers.working(lost_at) == 0)
             else:
                 self._count(rpcs=1)
                 again = self._may_pass_next_time(outcome, route)
@@ -185,7 +189,7 @@ class Connection:
 
     def run_all(self, task: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         servers = min(max(self.servers.working(), 1), _MOST_SERVERS)
-        return run_all(task, items, servers * self._bands_in_flight)
+        return run_all(task, items, servers * self.bands_in_flight)
 
     def _count(self, *, rpcs: int = 0, retries: int = 0) -> None:
         with self._lock:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from ._maxima import Grids
 from ._memory import Memory
 from ._operands import Operand, band_limit, copied_bytes, cut, pinned_instance, tile
@@ -16,18 +18,26 @@ from .recipe import Recipe, only_direction
 
 # B is decoded again for each band, so a band has at least this many rows.
 _LEAST_ROWS = 256
+# The server quantizes A into scratch, which counts against its budget even if A is shared.
+_MOST_FUSED_BYTES = 16 << 20
 
 
-def _limit(session: Session, operands: list[Operand]) -> float:
+def _limit(session: Session, product: Product, target: Operand) -> float:
     # Bands of a GEMM are tall, so they may be larger than others.
     in_messages = max(session.band_bytes, min(2 * session.band_bytes, 7 << 19))
-    return band_limit(session, operands, min(in_messages, session.largest_payload))
+    operands = [*product.operands.values(), target]
+    limit = band_limit(session, operands, min(in_messages, session.largest_payload))
+    a = product.operands["a"]
+    can_cut = isinstance(a.parts.get("data"), np.ndarray)
+    if product.settings.a_recipe and can_cut and a.nbytes > _MOST_FUSED_BYTES:
+        return min(limit, _MOST_FUSED_BYTES)
+    return limit
 
 
 def gemm(session: Session, product: Product, target: Operand) -> None:
     operands = list(product.operands.values())
     inputs = sum(operand.nbytes for operand in operands)
-    if max(inputs, target.nbytes) <= _limit(session, [*operands, target]):
+    if max(inputs, target.nbytes) <= _limit(session, product, target):
         request = product.request(product.operands)
         call_into(session, "Gemm", request, target, pinned_instance(operands))
     elif pinned_instance(operands):
@@ -80,7 +90,7 @@ def _bands_of(session: Session, product: Product, target: Operand) -> list[Band]
             plan.band_rows if product.settings.a_direction == "rowwise" else plan.band_columns,
         )
     most = max(sum(operand.nbytes for operand in banded), target.nbytes)
-    limit = _limit(session, [*product.operands.values(), target])
+    limit = _limit(session, product, target)
     return tile(target.whole, (least, target.whole.columns), most, limit)
 
 

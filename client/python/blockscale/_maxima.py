@@ -42,6 +42,8 @@ class Grids:
     """The maxima of a whole matrix, each as a 2-D grid over it."""
 
     def __init__(self, recipe: Recipe, whole: Band, maxima: Maxima | None = None) -> None:
+        if not isinstance(maxima, Maxima | None):
+            raise TypeError(f"maxima is a {type(maxima).__name__}; pass Maxima(amax)")
         self._recipe = recipe
         self._whole = whole
         self.as_global_scale = maxima is not None and maxima.as_global_scale

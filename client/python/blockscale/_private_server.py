@@ -81,6 +81,8 @@ def _stop(owner: int, process: "subprocess.Popen[bytes]", descriptors: list[int]
 
 class PrivateServer:
     def __init__(self, program: Path | None, device: str, flags: Sequence[str]) -> None:
+        if isinstance(flags, str):
+            raise TypeError(f"flags is a list of arguments, such as {flags.split()}")
         command = [sys.executable, "-I", "-S", "-c", _LAUNCHER, str(os.getpid()), _find(program)]
         defaults = {"--device": device, "--metrics-listen": "off", "--log-level": "warning"}
         given = {flag.partition("=")[0] for flag in flags}

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ._session import Session
 
 _PATIENCE_SECONDS = 10
-_MOST_SLOTS = 16
 
 # Pythons that are built for old systems, as conda's are, have neither these nor os.memfd_create.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -164,7 +163,7 @@ class Regions:
                 if not self._idle_slots[-1].attachment.has_ended():
                     return self._idle_slots.pop()
                 self._idle_slots.pop()
-            if len(self._slots) + self._slots_coming >= _MOST_SLOTS:
+            if len(self._slots) + self._slots_coming >= 2 * self._session.bands_in_flight:
                 return None
             self._slots_coming += 1
         try:

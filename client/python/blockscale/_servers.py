@@ -7,6 +7,7 @@ import random
 import socket
 import threading
 import time
+from collections.abc import Container
 from typing import Any
 
 import grpc
@@ -264,5 +265,6 @@ class Servers:
     def may_reach(self, instance: str) -> bool:
         return any(not link.failed and link.instance in ("", instance) for link in self._links)
 
-    def working(self) -> int:
-        return sum(link.takes_small and not link.failed for link in self._links)
+    def working(self, besides: Container[str] = ()) -> int:
+        links = (link for link in self._links if link.target not in besides)
+        return sum(link.takes_small and not link.failed for link in links)

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from ._arrays import loaded_torch
 from ._memory import device_of
+from ._resident import discard
 from ._tasks import Result, Scope, within
 from .client import Client, local
 from .descriptions import Options, Path
-from .errors import UnavailableError
+from .errors import Error, UnavailableError
+from .tensors import Resident
 
 if TYPE_CHECKING:
     from typing import Self, Unpack
@@ -38,6 +40,12 @@ def _current_streams(arguments: list[Any]) -> list[Any]:
     return [torch.cuda.current_stream(device) for device in [*gpus, None]]
 
 
+async def _outlast_cancellation(future: asyncio.Future[Any]) -> None:
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([future])
+
+
 def _awaitable(
     method: Callable[Concatenate[Client, Arguments], Result],
 ) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Result]]:
@@ -46,7 +54,8 @@ def _awaitable(
         self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         streams = _current_streams([*args, *kwargs.values()])
-        return await self._run(lambda client: method(client, *args, **kwargs), streams)
+        makes = method is not Client.resident and kwargs.get("into") is None
+        return await self._run(lambda client: method(client, *args, **kwargs), streams, makes)
 
     return call
 
@@ -91,7 +100,10 @@ class AsyncClient:
             self._client = self._client or self._open()
             return self._client
 
-    async def _run(self, work: Callable[[Client], Result], streams: list[Any]) -> Result:
+    async def _run(
+        self, work: Callable[[Client], Result], streams: list[Any], makes: bool = False
+    ) -> Result:
+        """`makes` says that a resident result is a new one, which no one else could release."""
         if self._closed:
             raise UnavailableError("the client is closed")
         if self._process != os.getpid():
@@ -111,13 +123,18 @@ class AsyncClient:
         except asyncio.CancelledError:
             scope.cancel()
             job.cancel()
-            while not done.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([done])
-            if not done.cancelled():
-                done.exception()  # Or asyncio would log it.
+            await _outlast_cancellation(done)
+            finished = not done.cancelled() and done.exception() is None
+            if makes and finished and isinstance(made := done.result(), Resident):
+                await _outlast_cancellation(
+                    asyncio.ensure_future(asyncio.to_thread(self._discard, made))
+                )
             raise
         return done.result()
+
+    def _discard(self, resident: Resident) -> None:
+        with contextlib.suppress(Error):
+            discard(self._connect()._connect(), resident.handle)
 
     def _close(self) -> None:
         with self._lock:

@@ -86,7 +86,8 @@ class Client(ClientBase):
 
         # Many maxima need bands, which need the host's memory.
         many = (
-            maxima and sum(grid.nbytes for grid in maxima.arrays.values()) > session.message_bytes
+            isinstance(maxima, Maxima)
+            and sum(grid.nbytes for grid in maxima.arrays.values()) > session.message_bytes
         )
         return with_memory(session, [] if many else [tensor, out], work)
 

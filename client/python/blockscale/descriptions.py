@@ -16,7 +16,7 @@ class Options(TypedDict, total=False):
     band_bytes: int
     bands_in_flight: int
     connections: int
-    timeout: float
+    timeout: float | None
     retry_when_busy: bool
     shared_memory: bool
     tls: bool

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InvalidArgumentError
-from .recipe import Recipe
+from .recipe import Recipe, as_recipe
 
 if TYPE_CHECKING:
     import torch
@@ -66,6 +66,9 @@ class QuantizedTensor(Generic[Array]):
     dtype: DTypeName = "bf16"
     statistics: Statistics | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "recipe", as_recipe(self.recipe))
+
     @property
     def parts(self) -> dict[str, Array]:
         """Those that it has, by name."""
@@ -118,6 +121,9 @@ class Maxima:
     @staticmethod
     def reduce(maxima: Iterable["Maxima"]) -> "Maxima":
         """The elementwise maximum of several ranks' results."""
+        maxima = list(maxima)
+        if any(each.as_global_scale for each in maxima):
+            raise InvalidArgumentError("global scales cannot be reduced; reduce their maxima")
         ranks = [each.arrays for each in maxima]
         if len({tuple((name, grid.shape) for name, grid in rank.items()) for rank in ranks}) != 1:
             raise InvalidArgumentError("there must be maxima, all of one recipe and whole shape")
