@@ -38,7 +38,7 @@ def serves_over_tls(folder, start, seen_as):
         load = (*start, "blockscale-load", "--server", address, "--tls-ca", f"{seen_as}/server.crt")
         load += ("--shape=1024x2048", "--requests=3", "--verify", "--json")
         assert json.loads(output_of(*load, env={"BLOCKSCALE_TOKEN": TOKEN}))["verified"] == 3
-        assert "token" in run(*load).stderr
+        assert json.loads(run(*load).stdout)["errors_by_code"] == {"UNAUTHENTICATED": 3}
         server.terminate()
         assert server.wait(60) == 0
 
@@ -68,7 +68,8 @@ def test_the_cpu_image_serves_as_its_user_on_a_read_only_root(buildah, tmp_path)
     cache = output_of("ccache", "--get-config", "cache_dir").strip()
     os.makedirs(cache, exist_ok=True)
     buildah(
-        *("build", "--pull-never", "--build-arg=CPU_BASE=base", f"--volume={cache}:/ccache"),
+        *("build", "--pull-never", f"--volume={cache}:/ccache"),
+        *("--build-arg=BUILD_BASE=base", "--build-arg=BASE=base"),
         *("--file", ROOT / "deploy/Dockerfile", "--tag=blockscale", ROOT),
     )
     config = json.loads(buildah("inspect", "--type=image", "blockscale"))["OCIv1"]["config"]
