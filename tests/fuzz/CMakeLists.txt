@@ -10,3 +10,5 @@ function(add_fuzzer name)
 endfunction()
 
 add_fuzzer(request blockscale_server)
+add_fuzzer(safetensors blockscale_files)
+add_fuzzer(checkpoint blockscale_checkpoint)

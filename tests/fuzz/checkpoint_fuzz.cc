@@ -34,7 +34,10 @@ void Fuzz(const std::string& input) {
   parts.resize(4);
   if (const absl::StatusOr<Index> index = Index::Parse(parts[2]); index.ok()) {
     for (const auto& [tensor, file] : index->files) {
-      if (!(std::filesystem::path("/model") / file).lexically_normal().string().starts_with("/model"))
+      if (!(std::filesystem::path("/model") / file)
+               .lexically_normal()
+               .string()
+               .starts_with("/model"))
         abort();
     }
   }
