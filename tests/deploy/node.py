@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import grpc
+import pytest
 from cluster import selects
 from processes import eventually, fetch, free_ports, run, running
 
@@ -83,8 +84,11 @@ class Container:
 
     def start_alone(self):
         """What the server prints on its pod's own addresses, in a network with nothing else."""
+        alone = ("unshare", "--map-root-user", "--net")
+        if run(*alone, "true").returncode != 0:
+            pytest.skip("this user may not make a network namespace")
         log = self.root / "alone.log"
-        with running(log, "unshare", "--map-root-user", "--net", *self.local_command()) as process:
+        with running(log, *alone, *self.local_command()) as process:
             eventually(lambda: process.poll() is not None or "listening on" in log.read_text())
             return log.read_text()
 

@@ -76,7 +76,7 @@ def query(tmp_path_factory):
             *("--concurrency=16", "--no-retry-when-busy"),
             env={"BLOCKSCALE_TOKEN": "a-token-for-the-load"},
         )
-        run("blockscale", "info", "--server", busy)
+        assert "token" in run("blockscale", "info", "--server", busy).stderr
         for code in "OK", "RESOURCE_EXHAUSTED":
             grew = f'rate(blockscale_requests_total{{code="{code}"}}[1m]) > 0'
             eventually(lambda grew=grew: ask(grew), log)
