@@ -10,7 +10,7 @@ namespace blockscale {
 
 inline void TuneProcess() {
   // gRPC reads into fresh heap blocks, which malloc would hand back and fault in again each band.
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
   mallopt(M_TOP_PAD, 4 << 20);
   // Each arena may keep that much.

@@ -1,5 +1,6 @@
 #include "server/metrics.h"
 
+#include <malloc.h>
 #include <prometheus/counter.h>
 #include <prometheus/exposer.h>
 #include <prometheus/gauge.h>
@@ -57,6 +58,8 @@ class Metrics::Families : public prometheus::Collectable {
     regions_.Add({}).Set(static_cast<double>(load.regions));
     handles_.Add({}).Set(static_cast<double>(load.handles));
     connections_.Add({}).Set(static_cast<double>(load.connections));
+    const struct mallinfo2 heap = mallinfo2();
+    heap_.Add({}).Set(static_cast<double>(heap.uordblks + heap.hblkhd));
     for (const auto& [pool, bytes] : load.memory_by_pool)
       memory_.Add({{"pool", pool}}).Set(static_cast<double>(bytes));
     return registry_.Collect();
@@ -120,6 +123,8 @@ class Metrics::Families : public prometheus::Collectable {
       Register(registry_, prometheus::BuildGauge(), "handles", "Resident tensors.");
   Family<prometheus::Gauge> connections_ =
       Register(registry_, prometheus::BuildGauge(), "connections", "Open gRPC connections.");
+  Family<prometheus::Gauge> heap_ =
+      Register(registry_, prometheus::BuildGauge(), "heap_bytes", "Host memory in use from malloc.");
   Family<prometheus::Gauge> memory_ =
       Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
 };

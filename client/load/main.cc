@@ -154,7 +154,6 @@ absl::Status WriteFile(const std::string& path, const std::string& text, bool re
 
 // The exit code.
 absl::StatusOr<int> Run(int argc, char** argv) try {
-  blockscale::TuneProcess();
   BS_ASSIGN_OR_RETURN(const CommandLine command, ParseCommandLine(argc, argv));
   if (command.exit_code) return *command.exit_code;
   const Flags& flags = command.flags;

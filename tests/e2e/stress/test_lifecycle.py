@@ -90,7 +90,8 @@ def test_certificates_and_tokens_rotate_under_load(rig):
         rig.load(server.address, f"{job} {client} --verify --rate 50 --duration 100000s")
         for job in ["--shape 600x2048", "--op gemm --shape 4x64x256"]
     ]
-    await_calls(server)
+    for method in ["Quantize", "Gemm"]:
+        eventually(lambda name=method: server.metric("requests_total", method=name))
     for turn in range(1, seconds(2, 20)):
         publish(turn)
         replace("tokens", f"me {token(turn - 1)}\nme {token(turn)}")

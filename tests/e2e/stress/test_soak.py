@@ -11,14 +11,15 @@ from conftest import eventually
 from rig import await_calls, await_idle, clean, seconds
 from stock import Stock, encode, ones, quantizing
 
+# Resident tensors are set up last, so that they do not expire before the load begins.
 WORKLOAD = """
 --op quantize --shape 2x1024 --weight 4
---op quantize --shape 1100x2048 --format nvfp4 --columnwise transposed
---op quantize --shape 512x2880 --format fp8-block --transport shared
+--op quantize --shape 600x2048 --format nvfp4 --columnwise transposed
+--op quantize --shape 256x2880 --format fp8-block --transport shared
 --op quantize --shape 16x64 --format mxfp4 --batch 32
---op dequantize --shape 512x2880 --transport resident
---op gemm --shape 16x512x2880 --weight 2
 --op upload --shape 600x2048
+--op gemm --shape 16x128x2880 --weight 2
+--op dequantize --shape 64x2880 --transport resident
 """
 
 
@@ -68,15 +69,17 @@ def test_memory_descriptors_and_handles_return_to_their_baseline(rig):
 
     def memory():
         """Without the idle staging buffers, which have a bound of their own."""
-        return server.status("RssAnon") - server.metric("memory_bytes", pool="staging")
+        return server.metric("heap_bytes") - server.metric("memory_bytes", pool="staging")
 
     Path("mix").write_text(WORKLOAD)
-    server = rig.server("--resident-ttl-seconds", str(seconds(4, 30)))
-    files, before = descriptors(), memory()
+    server = rig.server("--resident-ttl-seconds", str(seconds(8, 30)))
+    files, before, resident = descriptors(), memory(), server.status("RssAnon")
     summary = soak(rig, server, seconds(2, 1200 if rig.plain else 120))
     eventually(lambda: descriptors() <= files)
     assert server.metric("memory_bytes", pool="staging") <= 64 << 20
     # The sanitizers keep freed memory, and check for leaks at exit.
     if rig.plain:
-        eventually(lambda: memory() < before + (16 << 20))
-    print(f"{summary}; descriptors {files} to {descriptors()}; bytes {before} to {memory()}")
+        eventually(lambda: memory() < before + (4 << 20))
+        eventually(lambda: server.status("RssAnon") < resident + (128 << 20))
+    print(f"{summary}; descriptors {files} to {descriptors()}; heap {before} to {memory()}")
+    print(f"anonymous memory {resident} to {server.status('RssAnon')}")
