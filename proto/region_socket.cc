@@ -25,15 +25,13 @@ int AtName(int (*call)(int, const sockaddr*, socklen_t), const Descriptor& socke
 
 Descriptor NewSocket(int type) { return Descriptor(socket(AF_UNIX, type | SOCK_CLOEXEC, 0)); }
 
-// One byte, with room for one descriptor. The kernel closes any that do not fit.
+// One byte, with room for as many descriptors as Linux passes at once.
 struct Envelope {
   char byte = 0;
   iovec data{&byte, 1};
-  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  msghdr message{.msg_iov = &data,
-                 .msg_iovlen = 1,
-                 .msg_control = control,
-                 .msg_controllen = CMSG_LEN(sizeof(int))};
+  alignas(cmsghdr) char control[CMSG_SPACE(253 * sizeof(int))] = {};
+  msghdr message{
+      .msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
 };
 
 }  // namespace
@@ -51,18 +49,16 @@ absl::StatusOr<Descriptor> ListenOnUnix(const std::string& name, int type) {
   return listener;
 }
 
-std::optional<Descriptor> ReceiveOffer(int socket) {
+bool ReceiveOffer(int socket, std::vector<Descriptor>& files) {
   Envelope envelope;
   const ssize_t count = recvmsg(socket, &envelope.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-  if (count < 0) return std::nullopt;
-  int received = -1;
-  if (const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
-      header != nullptr && header->cmsg_type == SCM_RIGHTS) {
-    std::memcpy(&received, CMSG_DATA(header), sizeof received);
+  const cmsghdr* const header = count < 0 ? nullptr : CMSG_FIRSTHDR(&envelope.message);
+  if (header != nullptr && header->cmsg_type == SCM_RIGHTS) {
+    std::vector<int> received((header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
+    std::memcpy(received.data(), CMSG_DATA(header), received.size() * sizeof(int));
+    for (const int file : received) files.emplace_back(file);
   }
-  Descriptor memory(received);
-  if (count == 0) return std::nullopt;
-  return memory;
+  return count > 0;
 }
 
 absl::StatusOr<Offered> OfferRegion(const std::string& name, int memory) {
@@ -80,7 +76,7 @@ absl::StatusOr<Offered> OfferRegion(const std::string& name, int memory) {
   cmsghdr* const header = CMSG_FIRSTHDR(&envelope.message);
   *header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
   std::memcpy(CMSG_DATA(header), &memory, sizeof memory);
-  if (memory < 0) envelope.message.msg_controllen = 0;
+  envelope.message.msg_controllen = memory < 0 ? 0 : header->cmsg_len;
   char answer[512];
   ssize_t count = sendmsg(offered.socket.get(), &envelope.message, MSG_NOSIGNAL);
   if (count > 0) count = TEMP_FAILURE_RETRY(recv(offered.socket.get(), answer, sizeof answer, 0));

@@ -1,7 +1,7 @@
 // Both ends of the side socket that carries shared memory. AttachRequest documents the protocol.
 #pragma once
 
-#include <optional>
+#include <vector>
 
 #include "proto/descriptor.h"
 
@@ -11,8 +11,9 @@ namespace blockscale {
 // SOCK_SEQPACKET.
 absl::StatusOr<Descriptor> ListenOnUnix(const std::string& name, int type);
 
-// Unset if the peer has hung up. The descriptor is not valid for an offer of GPU memory.
-std::optional<Descriptor> ReceiveOffer(int socket);
+// The descriptors that came with one message: none for an offer of GPU memory. Returns false if the
+// peer has hung up.
+bool ReceiveOffer(int socket, std::vector<Descriptor>& files);
 
 struct Offered {
   Descriptor socket;  // The region lasts while it is open.

@@ -110,11 +110,8 @@ class Rewriter {
       }
       if (field == nullptr && unknown_ == UnknownFields::kRefuse)
         return Invalid(type.name(), " has unknown field ", number);
-      const size_t before = text.size();
       text += Varint(*tag);
       BS_RETURN_IF_ERROR(Value(type, field, wire, end));
-      if (field != nullptr && WireTypeOf(*field) == kFixed32)
-        float_bytes += static_cast<int64_t>(text.size() - before);
       BS_RETURN_IF_ERROR(CheckDescription(0));
     }
     return absl::OkStatus();
@@ -152,8 +149,8 @@ class Rewriter {
     const auto length = static_cast<int64_t>(*count);
     if (field != nullptr && (field->type() == Field::TYPE_BYTES || field->message_type()))
       return Rewritten(*field, length);
-    if (field == nullptr || WireTypeOf(*field) != kFixed32)
-      BS_RETURN_IF_ERROR(CheckDescription(length));
+    if (field != nullptr && WireTypeOf(*field) == kFixed32) float_bytes += length;
+    BS_RETURN_IF_ERROR(CheckDescription(length));
     if (wire == kDelimited) text += Varint(length);
     input.AppendTo(text, length);
     return absl::OkStatus();

@@ -4,8 +4,8 @@
 #include <sys/socket.h>
 
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "proto/credentials.h"
+#include "server/listener.h"
 #include "server/log.h"
 
 namespace blockscale::server {
@@ -22,10 +22,9 @@ absl::StatusOr<std::string> ByCertificate(const grpc::CallbackServerContext& con
   return absl::UnauthenticatedError("the client's certificate names nobody");
 }
 
-// gRPC calls a Unix connection that Listener gave it by its descriptor.
 absl::StatusOr<std::string> ByUser(const std::string& peer) {
-  int socket = -1;
-  if (!peer.starts_with("fd:") || !absl::SimpleAtoi(peer.substr(3), &socket)) return "";
+  const int socket = UnixSocketOf(peer);
+  if (socket < 0) return "";
   ucred user{};
   socklen_t size = sizeof user;
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &user, &size) != 0)

@@ -4,6 +4,7 @@
 
 // For the handler classes that generated services use.
 #include "blockscale/v1/blockscale.grpc.pb.h"
+#include "server/listener.h"
 #include "server/log.h"
 
 namespace blockscale::server {
@@ -20,7 +21,7 @@ class Call : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
     deadline = context_.deadline();
     record_.status = Enter();
     if (record_.status.ok()) execution_.emplace(services_.environment, method, record_);
-    open_ = services_.open_calls.Add(context_);
+    open_ = services_.open_calls.Add(context_, UnixSocketOf(record_.peer));
     // gRPC starts nothing until it has been given this reactor.
     if (record_.status.ok()) {
       StartRead(&buffer_);

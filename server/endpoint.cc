@@ -42,8 +42,7 @@ absl::StatusOr<std::unique_ptr<Endpoint>> Endpoint::Start(const Options& options
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
   auto endpoint = std::make_unique<Endpoint>();
-  BS_ASSIGN_OR_RETURN(endpoint->listener_,
-                      Listener::Bind(options.address, options.limits.max_connections));
+  BS_ASSIGN_OR_RETURN(endpoint->listener_, Listener::Bind(options.address, options.limits));
   grpc::ServerBuilder builder;
   SetLimits(builder, options.limits, !options.address.is_unix());
   if (options.service != nullptr) builder.RegisterService(options.service);

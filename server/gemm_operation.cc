@@ -29,7 +29,9 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
     if (options_.a_recipe) scratch_bytes = QuantizedA().TotalBytes();
     work = Flops(output.extent(), Along(options_.a_direction, specs.a.extent()).columns) /
                kFlopsPerByte +
-           static_cast<double>(output.TotalBytes() + specs.a.TotalBytes());
+           static_cast<double>(
+               Larger(output.TotalBytes(), output.extent().rows * request_.output_row_stride()) +
+               specs.a.TotalBytes());
     may_wait = !environment_.gemm_test_passed;
     return absl::OkStatus();
   }

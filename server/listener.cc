@@ -4,6 +4,8 @@
 #include <netinet/tcp.h>
 #include <sys/stat.h>
 
+#include "absl/strings/numbers.h"
+#include "kernels/format/portable.h"
 #include "proto/region_socket.h"
 
 namespace blockscale::server {
@@ -56,9 +58,14 @@ std::optional<ino_t> InodeOf(int descriptor) {
 
 }  // namespace
 
+int UnixSocketOf(const std::string& peer) {
+  int socket = -1;
+  return peer.starts_with("fd:") && absl::SimpleAtoi(peer.substr(3), &socket) ? socket : -1;
+}
+
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const Address& address,
-                                                         int max_connections) {
-  auto listener = std::make_unique<Listener>(address, max_connections);
+                                                         const Limits& limits) {
+  auto listener = std::make_unique<Listener>(address, limits);
   const bool wildcard = address.host == "0.0.0.0" || address.host == "[::]";
   BS_ASSIGN_OR_RETURN(listener->socket_, address.is_unix()
                                              ? ListenOnUnix(address.Path(), SOCK_STREAM)
@@ -87,12 +94,13 @@ void Listener::Accept(const std::function<void(int, int)>& take) {
   // Out of descriptors, accept fails at once.
   if (!connection.valid()) return std::this_thread::sleep_for(std::chrono::milliseconds(1));
   std::unique_lock lock(mutex_);
-  const bool may_be_full = std::ssize(connections_) >= max_connections_;
+  const bool may_be_full = std::ssize(connections_) >= limits_.max_connections;
   lock.unlock();
-  if (may_be_full && CountConnections() >= max_connections_) return;
+  if (may_be_full && CountConnections() >= limits_.max_connections) return;
   SetOption(connection, IPPROTO_TCP, TCP_NODELAY, 1);
   // Frees what is waiting to be sent to a host that has vanished, or reads nothing.
-  SetOption(connection, IPPROTO_TCP, TCP_USER_TIMEOUT, 120'000);
+  SetOption(connection, IPPROTO_TCP, TCP_USER_TIMEOUT,
+            static_cast<int>(1000 * Smaller(limits_.transfer_timeout.count(), 1e6)));
   lock.lock();
   connections_[connection.get()] = InodeOf(connection.get()).value_or(0);
   lock.unlock();

@@ -9,15 +9,18 @@
 
 #include "proto/descriptor.h"
 #include "server/address.h"
+#include "server/limits.h"
 
 namespace blockscale::server {
+
+// The descriptor of a plaintext Unix connection, from what gRPC calls its peer; otherwise -1.
+int UnixSocketOf(const std::string& peer);
 
 class Listener {
  public:
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const Address& address,
-                                                        int max_connections);
-  Listener(Address address, int max_connections)
-      : address_(std::move(address)), max_connections_(max_connections) {}
+                                                        const Limits& limits);
+  Listener(Address address, const Limits& limits) : address_(std::move(address)), limits_(limits) {}
   ~Listener() { Close(); }
 
   // `take` is given the listening socket and a connection, which it then owns.
@@ -33,7 +36,7 @@ class Listener {
   void Accept(const std::function<void(int, int)>& take);
 
   Address address_;
-  const int max_connections_;
+  const Limits limits_;
   Descriptor socket_;
   std::mutex mutex_;
   // Each one's inode by its descriptor, which names another file or none once gRPC has closed it.

@@ -123,8 +123,8 @@ class Metrics::Families : public prometheus::Collectable {
       Register(registry_, prometheus::BuildGauge(), "handles", "Resident tensors.");
   Family<prometheus::Gauge> connections_ =
       Register(registry_, prometheus::BuildGauge(), "connections", "Open gRPC connections.");
-  Family<prometheus::Gauge> heap_ =
-      Register(registry_, prometheus::BuildGauge(), "heap_bytes", "Host memory in use from malloc.");
+  Family<prometheus::Gauge> heap_ = Register(registry_, prometheus::BuildGauge(), "heap_bytes",
+                                             "Host memory in use from malloc.");
   Family<prometheus::Gauge> memory_ =
       Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
 };

@@ -4,6 +4,8 @@
 
 #include <grpcpp/server_context.h>
 
+#include <sys/socket.h>
+
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -17,12 +19,13 @@ class OpenCalls {
   struct Entry {
     grpc::CallbackServerContext& context;
     Clock::time_point waiting_since;  // For its client to send or read; the maximum if it is not.
+    int unix_socket;                  // Or -1.
   };
   using Handle = std::list<Entry>::iterator;
 
-  Handle Add(grpc::CallbackServerContext& context) {
+  Handle Add(grpc::CallbackServerContext& context, int unix_socket) {
     const std::scoped_lock lock(mutex_);
-    return entries_.insert(entries_.end(), {context, Clock::now()});
+    return entries_.insert(entries_.end(), {context, Clock::now(), unix_socket});
   }
 
   void SetWaiting(Handle call, bool waiting) {
@@ -40,8 +43,11 @@ class OpenCalls {
     const std::scoped_lock lock(mutex_);
     const Clock::time_point now = Clock::now();
     for (Entry& entry : entries_) {
-      if (entry.waiting_since < now && now - entry.waiting_since > patience)
-        entry.context.TryCancel();
+      if (entry.waiting_since > now || now - entry.waiting_since < patience) continue;
+      entry.context.TryCancel();
+      // gRPC cannot abandon a write that the socket does not take. TCP has a timeout for that.
+      if (entry.unix_socket >= 0 && now - entry.waiting_since > patience + std::chrono::seconds(2))
+        shutdown(entry.unix_socket, SHUT_RDWR);
     }
   }
 

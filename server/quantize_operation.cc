@@ -20,7 +20,7 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
                                     request_, response_.mutable_output()));
     reply_bytes = result_.reply_bytes();
     scratch_bytes = source_.scratch_bytes();
-    work = source_.spec().TotalBytes();
+    work = Larger(source_.spec().TotalBytes(), result_.spec().TotalBytes());
     return absl::OkStatus();
   }
 

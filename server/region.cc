@@ -29,10 +29,11 @@ absl::StatusOr<Region> MapRegion(Backend& backend, const Descriptor& file, int64
   if (address == MAP_FAILED) return SystemError("map the region for writing");
   Region region{.bytes = {static_cast<uint8_t*>(address), static_cast<size_t>(size)},
                 .mapping = {address, [length](void* mapped) { munmap(mapped, length); }}};
-  // Filling a hole would be charged to the server's memory. These seals stop new ones.
+  // Filling a hole would be charged to the server's memory. These seals stop new ones, and
+  // truncating drops any pages past the end, which st_blocks would count.
   struct stat status{};
   if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0 ||
-      fstat(file.get(), &status) != 0) {
+      ftruncate(file.get(), size) != 0 || fstat(file.get(), &status) != 0) {
     return SystemError("seal the region, which must not have F_SEAL_SEAL");
   }
   if (status.st_blocks * 512 < status.st_size)

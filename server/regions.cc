@@ -13,6 +13,19 @@ namespace {
 constexpr std::chrono::seconds kTimeToAttach(10);
 constexpr int64_t kMostUnattached = 256;
 
+// Closing a client's file, or a socket with one in its queue, can block for as long as that client
+// likes, so it gets a thread of its own.
+std::shared_ptr<const Descriptor> ClosedElsewhere(Descriptor descriptor) {
+  const auto close = [](const Descriptor* held) {
+    try {
+      std::thread([held] { delete held; }).detach();
+    } catch (const std::system_error&) {
+      delete held;
+    }
+  };
+  return {new Descriptor(std::move(descriptor)), close};
+}
+
 // Another client's region looks like none.
 absl::Status NoSuchRegion() {
   return absl::NotFoundError("region was never attached by this client, or its socket has closed");
@@ -74,13 +87,14 @@ void Regions::Accept() {
       return std::pair(named.second.client.has_value(), named.second.connected);
     }));
   }
-  entries_[names_.New()].socket = std::make_shared<const Descriptor>(std::move(socket));
+  entries_[names_.New()].socket = ClosedElsewhere(std::move(socket));
 }
 
 bool Regions::TakeOffer(const std::string& name, Entry& entry) {
-  std::optional<Descriptor> file = ReceiveOffer(entry.socket->get());
-  if (!file || std::exchange(entry.offered, true)) return false;
-  entry.file = *std::move(file);
+  std::vector<Descriptor> files;
+  const bool received = ReceiveOffer(entry.socket->get(), files);
+  for (Descriptor& file : files) entry.file = ClosedElsewhere(std::move(file));
+  if (!received || files.size() > 1 || std::exchange(entry.offered, true)) return false;
   return send(entry.socket->get(), name.data(), name.size(), MSG_NOSIGNAL) > 0;
 }
 
@@ -121,15 +135,15 @@ absl::StatusOr<int64_t> Regions::Attach(const std::string& client, const std::st
     return absl::ResourceExhaustedError(
         absl::StrCat("the server has its limit of ", limits_.max_regions, " regions"));
   }
-  if (found->second.file.valid() == gpu.has_value())
+  if ((found->second.file != nullptr) == gpu.has_value())
     return Invalid("a region takes either a memfd on its socket or gpu_memory");
   found->second.client = client;
-  const Descriptor file = std::move(found->second.file);
+  const std::shared_ptr<const Descriptor> file = std::move(found->second.file);
   const std::shared_ptr<const Descriptor> socket = found->second.socket;
   lock.unlock();
 
   BS_ASSIGN_OR_RETURN(Region made,
-                      gpu ? ImportRegion(backend_, gpu->handles, gpu->length) : Map(file));
+                      gpu ? ImportRegion(backend_, gpu->handles, gpu->length) : Map(*file));
   made.socket = socket;
   const auto region = std::make_shared<const Region>(std::move(made));
   const std::scoped_lock again(mutex_);

@@ -46,8 +46,8 @@ class Regions {
     std::shared_ptr<const Descriptor> socket;
     Clock::time_point connected = Clock::now();
     bool offered = false;
-    Descriptor file;                    // From the offer until Attach.
-    std::optional<std::string> client;  // From the start of Attach.
+    std::shared_ptr<const Descriptor> file;  // From the offer until Attach.
+    std::optional<std::string> client;       // From the start of Attach.
     std::shared_ptr<const Region> region;
   };
   using Entries = std::map<std::string, Entry>;

@@ -2,6 +2,7 @@
 
 #include <random>
 #include <semaphore>
+#include <set>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -77,6 +78,7 @@ absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& reques
   const std::string path = MethodPath(method);
   const system_clock::time_point deadline = DeadlineAfter(options().timeout);
   std::optional<system_clock::time_point> lost_since;
+  std::set<std::string> lost_after_outage;
   for (int longest_wait = 2;; ++retries_) {
     const std::shared_ptr<Link> link = servers.Choose(route);
     grpc::ClientContext context;
@@ -103,7 +105,9 @@ absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& reques
       // It may have run, and it may have read its own output.
       if (!route.instance.empty()) return result;
       if (!lost_since) lost_since = system_clock::now();
-      if (system_clock::now() > *lost_since + kOutage && servers.working() == 0) {
+      // A proxy with nothing behind it is connected, and would be tried for ever.
+      if (system_clock::now() > *lost_since + kOutage &&
+          (servers.working() == 0 || !lost_after_outage.insert(link->target).second)) {
         return result;
       }
     } else {

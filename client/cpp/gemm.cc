@@ -57,6 +57,12 @@ class BandedGemm {
 
   // Whether all of A, C, the bias and the output fit one call beside `b`.
   bool FitsOneCall(const std::vector<TensorRef>& b) const {
+    // The server would hold all of A, quantized, against its budget for calls.
+    constexpr int64_t kLargestFused = int64_t{16} << 20;
+    if (settings_.options.a_recipe && a_.spec.TotalBytes() > kLargestFused &&
+        !connection_.InGpu(a_.parts[Part::kData])) {
+      return false;
+    }
     int64_t others = settings_.bias ? settings_.bias->spec.TotalBytes() : 0;
     for (const TensorRef& tensor : b) others += tensor.spec.TotalBytes();
     return Larger(InputBytes(rows()) + others, output_.spec.TotalBytes()) <= BandBytes(b) &&
@@ -69,7 +75,7 @@ class BandedGemm {
 
   absl::Status Run(const Weights& b) {
     if (output_.spec.TotalBytes() == 0) return absl::OkStatus();
-    Residents residents(client_);
+    Residents residents(client_, connection_, b.handles.empty() ? "" : b.handles.front());
     const bool one_call = FitsOneCall({});
     if (settings_.bias && !one_call) {
       BS_ASSIGN_OR_RETURN(bias_handle_, residents.Upload(*settings_.bias));
@@ -158,7 +164,7 @@ class BandedGemm {
 
   // Even the smallest band of a very wide A or output is larger than a message.
   absl::Status RunBand(const Weights& b, const Band& band) const {
-    Residents residents(client_);
+    Residents residents(client_, connection_, b.handles.empty() ? "" : b.handles.front());
     Transfer transfer(connection_);
     v1::GemmRequest request;
     GemmOptions options = settings_.options;
@@ -234,12 +240,13 @@ absl::Status Client::Gemm(const TensorRef& a, const std::vector<TensorRef>& b,
   BandedGemm gemm(*this, *connection_, a, settings, target, output);
   if (gemm.FitsOneCall(tensors)) return gemm.Run({.tensors = tensors});
   const auto upload_and_run = [&]() -> absl::Status {
-    Residents residents(*this);
+    Residents residents(*this, *connection_);
     Weights weights;
     for (const TensorRef& tensor : tensors) {
       BS_ASSIGN_OR_RETURN(weights.handles.emplace_back(), Within("b", residents.Upload(tensor)));
     }
-    return gemm.Run(weights);
+    // A run changes its own state, so each attempt has a fresh one.
+    return BandedGemm(*this, *connection_, a, settings, target, output).Run(weights);
   };
   return gemm.ReadsItsOutput() ? upload_and_run() : connection_->SurvivingRestarts(upload_and_run);
 }

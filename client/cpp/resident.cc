@@ -53,6 +53,12 @@ auto CallAt(Connection& connection, const std::string& handle, const Request& re
   return transfer.Call(request);
 }
 
+absl::Status ReleaseAt(Connection& connection, const std::string& handle) {
+  v1::ReleaseRequest request;
+  request.set_handle(handle);
+  return CallAt(connection, handle, request).status();
+}
+
 // For a request whose input and output are resident.
 template <typename Request>
 absl::StatusOr<std::string> RunResident(Connection& connection, Request request,
@@ -99,19 +105,21 @@ absl::Status DownloadInto(Connection& connection, const std::string& handle,
   });
 }
 
-absl::StatusOr<std::string> Client::Upload(const TensorRef& tensor) const {
+absl::StatusOr<std::string> UploadNear(Connection& connection, const TensorRef& tensor,
+                                       const std::string& near) {
   BS_RETURN_IF_ERROR(CheckTensor(tensor));
   const bool strided = tensor.Pitch() != tensor.spec.RowBytes();
-  if (strided && connection_->InGpu(tensor.parts[Part::kData]))
+  if (strided && connection.InGpu(tensor.parts[Part::kData]))
     return Invalid("a tensor in GPU memory must have packed rows to be uploaded");
   // The server would count a longer slice against its budget for calls.
   constexpr int64_t kLongestSlice = int64_t{16} << 20;
-  const int64_t longest = strided ? connection_->band_bytes()
-                                  : Smaller(connection_->BandBytesFor(BuffersOf(tensor)),
-                                            Larger(kLongestSlice, connection_->band_bytes()));
+  const int64_t longest = strided ? connection.band_bytes()
+                                  : Smaller(connection.BandBytesFor(BuffersOf(tensor)),
+                                            Larger(kLongestSlice, connection.band_bytes()));
   const std::vector<Range> ranges = RangesOf(tensor.spec, longest);
-  Transfer begin(*connection_);
+  Transfer begin(connection);
   begin.GoHome();
+  begin.GoTo(near);
   v1::UploadRequest first;
   if (tensor.spec.recipe) {
     WriteSpec(tensor.spec, first.mutable_quantized());
@@ -127,18 +135,22 @@ absl::StatusOr<std::string> Client::Upload(const TensorRef& tensor) const {
 
   v1::UploadRequest next;
   next.set_handle(begun.handle());
-  absl::Status status = connection_->RunAll(std::ssize(ranges), [&](int64_t i) {
+  absl::Status status = connection.RunAll(std::ssize(ranges), [&](int64_t i) {
     v1::UploadRequest request = next;
-    Transfer transfer(*connection_);
+    Transfer transfer(connection);
     transfer.GoTo(next.handle());
     BS_RETURN_IF_ERROR(AddRange(transfer, tensor, ranges[i], request));
     return transfer.Call(request).status();
   });
   next.set_seal(true);
-  if (status.ok()) status = CallAt(*connection_, next.handle(), next).status();
+  if (status.ok()) status = CallAt(connection, next.handle(), next).status();
   if (status.ok()) return begun.handle();
-  Release(begun.handle()).IgnoreError();
+  ReleaseAt(connection, begun.handle()).IgnoreError();
   return status;
+}
+
+absl::StatusOr<std::string> Client::Upload(const TensorRef& tensor) const {
+  return UploadNear(*connection_, tensor, "");
 }
 
 absl::StatusOr<OwnedTensor> Client::Download(const std::string& handle) const {
@@ -149,9 +161,7 @@ absl::StatusOr<OwnedTensor> Client::Download(const std::string& handle) const {
 }
 
 absl::Status Client::Release(const std::string& handle) const {
-  v1::ReleaseRequest request;
-  request.set_handle(handle);
-  return CallAt(*connection_, handle, request).status();
+  return ReleaseAt(*connection_, handle);
 }
 
 absl::StatusOr<std::string> Client::QuantizeResident(const std::string& input, const Recipe& recipe,
@@ -174,7 +184,7 @@ absl::Status Client::Join(const std::vector<TensorRef>& pieces, const JoinPlan& 
   if (pieces.empty() || pieces.size() != plan.first_rows.size() || !plan.output.recipe)
     return Invalid("the plan is not of these pieces");
   return connection_->SurvivingRestarts([&]() -> absl::Status {
-    Residents residents(*this);
+    Residents residents(*this, *connection_);
     v1::ConvertRequest request;
     for (size_t i = 0; i < pieces.size(); ++i) {
       BS_ASSIGN_OR_RETURN(const std::string handle,

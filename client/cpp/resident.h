@@ -7,10 +7,15 @@
 
 namespace blockscale {
 
-// Releases its tensors when it ends.
+// To the server that has the handle `near`, or the client's home if that is empty.
+absl::StatusOr<std::string> UploadNear(Connection& connection, const TensorRef& tensor,
+                                       const std::string& near);
+
+// Keeps its tensors on one server, and releases them when it ends.
 class Residents {
  public:
-  explicit Residents(const Client& client) : client_(client) {}
+  Residents(const Client& client, Connection& connection, std::string near = "")
+      : client_(client), connection_(connection), near_(std::move(near)) {}
   Residents(const Residents&) = delete;
   Residents& operator=(const Residents&) = delete;
   ~Residents() {
@@ -20,12 +25,15 @@ class Residents {
   const std::string& Adopt(std::string handle) { return handles_.emplace_back(std::move(handle)); }
 
   absl::StatusOr<std::string> Upload(const TensorRef& tensor) {
-    BS_ASSIGN_OR_RETURN(std::string handle, client_.Upload(tensor));
+    BS_ASSIGN_OR_RETURN(std::string handle, UploadNear(connection_, tensor, near_));
+    near_ = handle;
     return Adopt(std::move(handle));
   }
 
  private:
   const Client& client_;
+  Connection& connection_;
+  std::string near_;
   std::deque<std::string> handles_;
 };
 

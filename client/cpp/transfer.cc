@@ -60,7 +60,8 @@ absl::StatusOr<std::span<uint8_t>> Transfer::FromSlot(int64_t bytes) {
                                    connection_, 2 * connection_.band_bytes() + kSmallBytes));
   }
   const int64_t offset = RoundUp(slot_used_, 64);
-  if (bytes > std::ssize(slot_->bytes) - offset) return std::span<uint8_t>();
+  if (bytes > std::ssize(slot_->bytes) - offset || !slot_->name.starts_with(route_.instance))
+    return std::span<uint8_t>();
   slot_used_ = offset + bytes;
   return slot_->bytes.subspan(offset, bytes);
 }

@@ -6,11 +6,11 @@ namespace {
 
 class SeveralServers : public testing::Test {
  protected:
-  Client Connect(std::function<void(double)> on_progress = nullptr) {
+  Client Connect(std::function<void(double)> on_progress = nullptr, bool shared = false) {
     return Must(Client::Connect(
         absl::StrCat(servers_[0].server().address(), ", ", servers_[1].server().address(), ",",
                      servers_[2].server().address()),
-        {.band_bytes = 8192, .on_progress = std::move(on_progress)}));
+        {.band_bytes = 8192, .on_progress = std::move(on_progress), .shared_memory = shared}));
   }
 
   void ExpectQuantizes(const Client& client) const {
@@ -69,6 +69,33 @@ TEST_F(SeveralServers, AGemmUploadsItsWeightsAgainWhenTheirServerStops) {
   });
   EXPECT_TRUE(Same(multiply(client), expected));
   EXPECT_GT(client.usage().retries, 0);
+}
+
+TEST_F(SeveralServers, AGemmThatIsSentAgainStillQuantizesItsA) {
+  const auto multiply = [&](const Client& client) {
+    Bytes product(1024 * 1024 * 2);
+    Must(client.Gemm(RefOf(input_), {RefOf(expected_)}, {{.a_recipe = expected_.recipe}}, product));
+    return product;
+  };
+  const Bytes expected = multiply(Connect());
+  const double before = Bands(0);
+  // Bands in a server's slots cannot go elsewhere, so the whole GEMM starts again.
+  const auto stop_while_quantizing = [&](double) {
+    if (Bands(0) > before) servers_[0].server().Drain({});
+  };
+  EXPECT_TRUE(Same(multiply(Connect(stop_while_quantizing, true)), expected));
+}
+
+TEST_F(SeveralServers, WhatAGemmUploadsGoesToTheServerOfItsWeights) {
+  const HostTensor bias = Normal({1024});
+  Bytes products[2];
+  for (const int server : {0, 1}) {
+    const std::string handle = Must(servers_[server].NewClient().Upload(RefOf(expected_)));
+    products[server].resize(1024 * 1024 * 2);
+    Must(Connect(nullptr, true)
+             .GemmResident(RefOf(expected_), {handle}, {.bias = RefOf(bias)}, products[server]));
+  }
+  EXPECT_TRUE(Same(products[0], products[1]));
 }
 
 TEST_F(SeveralServers, AClientOutlastsARestartWithOrWithoutSharedMemory) {

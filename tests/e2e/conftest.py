@@ -112,6 +112,7 @@ class Region:
         os.posix_fallocate(self.file, 0, size)
         fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.settimeout(60)
         self.socket.connect(stock.call("Describe").server.region_socket.replace("@", "\0"))
         socket.send_fds(self.socket, [b"x"], [self.file])
         self.name = self.socket.recv(512).decode()

@@ -1,9 +1,13 @@
 """Each documented limit refuses quickly, in a server that has little memory."""
 
+import contextlib
+import signal
 import socket
+import struct
+import subprocess
 
 import pytest
-from conftest import eventually
+from conftest import BIN, eventually
 from stock import Stock, encode, ones, quantizing
 
 MXFP8 = {"format": "FORMAT_MXFP8"}
@@ -38,6 +42,7 @@ def test_small_requests_cannot_ask_for_much(small):
         ("Quantize", {"input": {"dtype": 1, "shape": [1] * 17}, "recipe": MXFP8}, "16"),
         ("Quantize", {"input": {"dtype": 1, "shape": [1 << 40] * 2}, "recipe": MXFP8}, "2^48"),
         ("Quantize", {"input": empty, "recipe": per_row}, "OUT_OF_RANGE"),
+        ("Quantize", {"input": empty, "recipe": per_row, "resident": {}}, "flops"),
         ("Amax", {**quantizing(1), "shard": shard}, "OUT_OF_RANGE"),
         ("Gemm", {"a": tall, "b": tall}, "OUT_OF_RANGE"),
         ("Gemm", {"a": tall, "b": tall, "resident": {}}, "OUT_OF_RANGE"),
@@ -48,6 +53,8 @@ def test_small_requests_cannot_ask_for_much(small):
         ("Upload", {"tensor": {"dtype": 1, "shape": [1 << 40]}}, "RESOURCE_EXHAUSTED"),
     ]:
         assert expected in stock.refusal(method, **fields), method
+    empty_lists = b"\x2a\x80\x80\xc0\x02" + b"\x0a\x00" * (5 << 19)
+    assert "neither tensor data" in stock.start("Quantize", empty_lists).details()
     stock.call("Upload", tensor=ones(1))
     assert "limit of 3 resident tensors" in stock.refusal("Upload", tensor=ones(1))
 
@@ -72,3 +79,35 @@ def test_connections_past_the_limit_are_closed(small):
         connection.close()
     eventually(lambda: small.metric("connections") == 0)
     Stock(small.address).call("Describe")
+
+
+def test_a_file_that_is_slow_to_close_holds_nobody_up(server, share):
+    stock = Stock(server.address)
+    with socket.create_server(("127.0.0.1", 0)) as unread:
+        with socket.create_connection(unread.getsockname()) as lingering:
+            lingering.setblocking(False)
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    lingering.send(bytes(1 << 20))
+            lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+            side = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            side.connect(stock.call("Describe").server.region_socket.replace("@", "\0"))
+            socket.send_fds(side, [b"x"], [lingering.fileno()])
+            side.recv(512)
+        side.close()
+        eventually(lambda: server.metric("regions") == 0)
+        share(stock, 4096)
+
+
+def test_a_stopped_reader_on_a_unix_socket_is_cut_off(start_server, tmp_path):
+    flags = ["--listen", f"unix:{tmp_path}/socket", "--transfer-timeout-seconds", "2"]
+    server = start_server("--device", "cpu", *flags)
+    load = [BIN / "blockscale-load", "--server", server.address, "--op", "download"]
+    load += ["--shape", "4096x4096", "--band-bytes", "32MiB", "--concurrency", "2"]
+    with subprocess.Popen([*load, "--duration", "1000s"]) as client:
+        try:
+            eventually(lambda: server.metric("requests_total", method="Download") > 8)
+            client.send_signal(signal.SIGSTOP)
+            eventually(lambda: server.metric("memory_bytes", pool="calls") == 0)
+        finally:
+            client.kill()

@@ -103,6 +103,9 @@ TEST_F(SharedRegion, MustBeSealedAllocatedAndWithinTheBudget) {
   EXPECT_THAT(Attach(NewMemory(F_SEAL_GROW).get()), RefusedFor("F_SEAL_SHRINK"));
   EXPECT_THAT(Attach(Descriptor(open("/dev/zero", O_RDWR)).get()), RefusedFor("not a memfd"));
   EXPECT_THAT(Attach(NewMemory(F_SEAL_SHRINK, 4096).get()), RefusedFor("holes"));
+  const Descriptor padded = NewMemory(F_SEAL_SHRINK, 4096);
+  ASSERT_EQ(fallocate(padded.get(), FALLOC_FL_KEEP_SIZE, kSize, kSize), 0);
+  EXPECT_THAT(Attach(padded.get()), RefusedFor("holes"));
   EXPECT_THAT(Attach(-1), RefusedFor("either a memfd"));
   const Offered second = Must(Attach(NewMemory().get()));
   EXPECT_THAT(Attach(NewMemory().get()), Refused(absl::StatusCode::kResourceExhausted, "budget"));
