@@ -14,6 +14,8 @@ add_custom_command(
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/proto
   VERBATIM)
 
+set_source_files_properties(${health_stub} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 add_executable(blockscale-transport-bench transport_bench.cc ${health_stub}
   transport/echo.cc transport/in_place_rows.cc transport/problem.cc transport/process.cc
   transport/rows.cc transport/socket_rows.cc)

@@ -16,6 +16,8 @@ target_link_libraries(blockscale_kernels PUBLIC blockscale_format)
 add_library(blockscale_cpu
   cpu/amax.cc cpu/cpu_backend.cc cpu/dequantize.cc cpu/gemm.cc cpu/quantize.cc cpu/tiles.cc)
 target_link_libraries(blockscale_cpu PUBLIC blockscale_kernels PRIVATE hwy::hwy TBB::tbb)
+# Highway includes each file again for each instruction set.
+set_target_properties(blockscale_cpu PROPERTIES UNITY_BUILD OFF)
 # The kernels assume vectors of a size known at compile time.
 target_compile_definitions(blockscale_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_SSE4|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
@@ -25,6 +27,8 @@ target_compile_options(blockscale_cpu PRIVATE -fno-trapping-math -fopenmp-simd)
 add_library(blockscale_devices devices.cc)
 target_link_libraries(blockscale_devices PUBLIC blockscale_cpu)
 
+# GPU files use the same local names.
+set(CMAKE_UNITY_BUILD OFF)
 set(gpu_sources
   gpu/amax.cu gpu/dequantize_rows.cu gpu/gemm_skinny.cu gpu/gemm_tiles.cu gpu/pack.cu
   gpu/quantize_rows.cu gpu/quantize_tiles.cu gpu/runs.cu

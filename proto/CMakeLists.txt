@@ -1,3 +1,4 @@
+set(CMAKE_UNITY_BUILD OFF)
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/blockscale/v1)
 set(sources ${generated}/tensor.pb.cc ${generated}/blockscale.pb.cc ${generated}/blockscale.grpc.pb.cc)
 set(protos blockscale/v1/tensor.proto blockscale/v1/blockscale.proto)

@@ -5,6 +5,7 @@ BUILD_FOLDER names another folder than build/ to take the commands from.
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +14,20 @@ from pathlib import Path
 BUILD = Path(os.environ.get("BUILD_FOLDER", "build")).resolve()
 
 
+def sources(file: str) -> list[str]:
+    """The file itself, or those that CMake has joined into it."""
+    joined = Path(file).parent.name == "Unity"
+    return re.findall(r'#include "(.*)"', Path(file).read_text()) if joined else [file]
+
+
 def commands() -> dict[str, dict[str, str]]:
     """By file. GPU sources are checked as the emulator compiles them, which is as plain C++."""
     entries: list[dict[str, str]] = json.loads((BUILD / "compile_commands.json").read_text())
     return {
         entry["file"]: entry
         for entry in entries
-        if BUILD not in Path(entry["file"]).parents
-        and "blockscale_cuda.dir" not in entry["command"]
-        and " -x hip " not in entry["command"]
+        if BUILD not in Path(sources(entry["file"])[0]).parents
+        and not re.search(r"blockscale_cuda\.dir| -x hip |stress-server-.san", entry["command"])
     }
 
 
@@ -40,7 +46,8 @@ def main() -> int:
         return result.returncode == 0
 
     prefixes = tuple(str(Path(path).resolve()) for path in paths or ["."])
-    files = [file for file in by_file if file.startswith(prefixes)]
+    files = [file for file in by_file if any(s.startswith(prefixes) for s in sources(file))]
+    files.sort(key=lambda file: -len(sources(file)))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         clean = list(pool.map(is_clean, files))
     return 0 if clean and all(clean) else 1

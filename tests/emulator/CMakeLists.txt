@@ -1,6 +1,7 @@
 # The GPU sources as plain C++, against this folder's stand-ins for the vendor's headers.
 set_source_files_properties(${BLOCKSCALE_GPU_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(emulated_gpu OBJECT ${BLOCKSCALE_GPU_SOURCES} amd_models.cc emulator.cc library_models.cc runtime.cc)
+set_target_properties(emulated_gpu PROPERTIES UNITY_BUILD OFF)
 target_include_directories(emulated_gpu BEFORE PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 # A misaligned vector access is a fault on a GPU, so it is one here.
 set(sanitizers -fsanitize=address,alignment,shift -fno-sanitize-recover=all)
