@@ -23,5 +23,7 @@ foreach(kind plain asan tsan)
   target_link_options(${target} PRIVATE ${${kind}})
   if(NOT kind STREQUAL plain)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    # The libraries have the same functions, and the first definition is the one used.
+    target_link_options(${target} PRIVATE LINKER:--allow-multiple-definition)
   endif()
 endforeach()
