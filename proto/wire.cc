@@ -206,8 +206,8 @@ void Payload::Scatter(const Placement& placement, uint8_t* whole) const {
 absl::Status Inbound::Decode(grpc::ByteBuffer& buffer, UnknownFields unknown,
                              pb::Message& message) {
   const auto length = static_cast<int64_t>(buffer.Length());
-  if (length != 0 && !buffer.Dump(&slices_).ok()) return Invalid("the message cannot be read");
-  buffer.Clear();
+  owner_.Swap(&buffer);
+  if (length != 0 && !owner_.Dump(&slices_).ok()) return Invalid("the message cannot be read");
   const auto set_aside = [this](Rewriter& rewriter, int64_t count) {
     rewriter.text += TicketFor(payloads_.size());
     Payload& payload = payloads_.emplace_back();
@@ -235,6 +235,7 @@ const Payload& Inbound::Of(const std::string& field) const {
 void Inbound::FreePayloads() {
   for (Payload& payload : payloads_) payload.pieces.clear();
   slices_.clear();
+  owner_.Clear();
 }
 
 void Outbound::Put(ByteSpan bytes, std::shared_ptr<const void> keeper, std::string* field) {

@@ -43,6 +43,9 @@ class Inbound {
   void FreePayloads();
 
  private:
+  // Holds the last reference to each slice. Dropping that through a Slice, on a thread that is not
+  // gRPC's, crashes gRPC 1.51 when its quota is short.
+  grpc::ByteBuffer owner_;
   std::vector<grpc::Slice> slices_;
   std::vector<Payload> payloads_;
   int64_t message_bytes_ = 0;

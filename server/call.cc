@@ -1,17 +1,12 @@
 #include "server/call.h"
 
-#include <deque>
-
-// For the handler classes that generated services use.
-#include "blockscale/v1/blockscale.grpc.pb.h"
 #include "server/listener.h"
 #include "server/log.h"
 
 namespace blockscale::server {
 namespace {
 
-// A unary method is served as a stream, so that the server decides whether to read the request.
-class Call : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>, public Job {
+class Call : public Reactor, public Job {
  public:
   Call(const CallServices& services, grpc::CallbackServerContext& context, const Method& method)
       : services_(services), context_(context) {
@@ -175,31 +170,11 @@ class Call : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>,
   std::atomic<int> handoff_ = 0;
 };
 
-// Built as protoc builds a raw callback service, but with every method a stream.
-class Service : public grpc::Service {
- public:
-  explicit Service(const CallServices& services) : services_(services) {
-    namespace internal = grpc::internal;
-    for (const Method& method : Methods()) {
-      AddMethod(new internal::RpcServiceMethod(paths_.emplace_back(MethodPath(method.name)).c_str(),
-                                               internal::RpcMethod::BIDI_STREAMING, nullptr));
-      MarkMethodRawCallback(static_cast<int>(paths_.size()) - 1,
-                            new internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
-                                [this, &method](grpc::CallbackServerContext* context) {
-                                  return new Call(services_, *context, method);
-                                }));
-    }
-  }
-
- private:
-  const CallServices services_;
-  std::deque<std::string> paths_;
-};
-
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewService(const CallServices& services) {
-  return std::make_unique<Service>(services);
+Reactor* StartCall(const CallServices& services, grpc::CallbackServerContext& context,
+                   const Method& method) {
+  return new Call(services, context, method);
 }
 
 }  // namespace blockscale::server

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/impl/service_type.h>
 
 #include "server/authenticator.h"
 #include "server/execution.h"
@@ -20,7 +19,11 @@ struct CallServices {
   Metrics& metrics;
 };
 
-// blockscale.v1.Blockscale
-std::unique_ptr<grpc::Service> NewService(const CallServices& services);
+// A unary method is served as a stream, so that the server decides whether to read the request.
+using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
+
+// Returns a reactor that deletes itself.
+Reactor* StartCall(const CallServices& services, grpc::CallbackServerContext& context,
+                   const Method& method);
 
 }  // namespace blockscale::server

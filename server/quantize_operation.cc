@@ -53,7 +53,8 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
     if (source_.is_shard()) response_.set_first_row(source_.band().row);
     const TensorSpec whole = TensorSpec::Quantized(recipe_, source_.whole_shape());
     WriteLayouts(request_.has_band() ? whole : result_.spec(), response_.mutable_parts());
-    if (request_.has_band()) WritePlacements(PlaceBand(whole, source_.band()));
+    if (request_.has_band())
+      WritePlacements(PlaceBand(whole, source_.band()), response_.mutable_placements());
     return result_.Commit();
   }
 
@@ -89,19 +90,6 @@ class QuantizeOperation : public OperationOn<v1::QuantizeRequest, v1::QuantizeRe
     const ByteSpan bytes = BytesOf(scales);
     return runner.stream().CopyIn(result_.quantized().parts[PartOf(direction, Part::kGlobalScale)],
                                   bytes.data(), std::ssize(bytes));
-  }
-
-  void WritePlacements(const PerPart<Placement>& placements) {
-    for (const Part part : kParts) {
-      const Placement& placement = placements[part];
-      if (placement.bytes() == 0) continue;
-      v1::Placement& message = *response_.add_placements();
-      message.set_part(WriteEnum<v1::Part>(part));
-      message.set_offset(placement.offset);
-      message.set_pitch(placement.pitch);
-      message.set_run_bytes(placement.run_bytes);
-      message.set_runs(placement.runs);
-    }
   }
 
   Recipe recipe_;

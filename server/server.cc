@@ -2,9 +2,9 @@
 
 #include <malloc.h>
 
-#include "server/call.h"
 #include "server/endpoint.h"
 #include "server/log.h"
+#include "server/service.h"
 
 namespace blockscale::server {
 namespace {

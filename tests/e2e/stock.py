@@ -74,7 +74,6 @@ class Stock:
             ("grpc.max_receive_message_length", -1),
             ("grpc.enable_http_proxy", 0),
             ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_retries", 0),
         ]
         if credentials:
             self.channel = grpc.secure_channel(address, credentials, options)
