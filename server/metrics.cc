@@ -140,7 +140,7 @@ absl::StatusOr<int> Metrics::Expose(const std::string& address) try {
   return endpoint_->GetListeningPorts().at(0);
 } catch (const std::exception&) {
   return absl::UnavailableError(
-      absl::StrCat("cannot serve metrics on ", Quoted(address), "; is the port in use?"));
+      absl::StrCat("cannot serve metrics on ", Quoted(address), "; it needs a free IPv4 port"));
 }
 
 void Metrics::Count(const CallRecord& record) {

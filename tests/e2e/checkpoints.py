@@ -82,7 +82,9 @@ def save(folder, tensors, config=None, shards=1):
         write_shard(folder / file, {name: tensors[name] for name in names})
         places |= dict.fromkeys(names, file)
     size = sum(array.nbytes for array in tensors.values())
-    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}))
+    (folder / INDEX).write_text(
+        json.dumps({"metadata": {"total_size": size}, "weight_map": places})
+    )
 
 
 def load(folder):

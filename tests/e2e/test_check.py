@@ -72,7 +72,9 @@ def test_faults_of_tensors(format, layout):
     assert refusal.returncode == 1 and f"'{K}.{scales}': it is " in refusal.stderr
 
 
-@pytest.mark.parametrize(("layout", "inputs"), [(CT, "input_global_scale"), ("modelopt", "input_scale")])
+@pytest.mark.parametrize(
+    ("layout", "inputs"), [(CT, "input_global_scale"), ("modelopt", "input_scale")]
+)
 def test_global_and_activation_scales(layout, inputs):
     model = Checkpoint("nvfp4", layout)
     overall = LAYOUTS["nvfp4", layout][2]
@@ -108,7 +110,10 @@ def test_skip_lists_match_as_in_their_loaders(layout, key, head, catching):
     assert model.faults() == set()
     for entry in catching:
         model.section[key] = [entry]
-        assert model.faults() == {("skip-list", f"{O_PROJ}.weight"), ("skip-list", "lm_head.weight")}
+        assert model.faults() == {
+            ("skip-list", f"{O_PROJ}.weight"),
+            ("skip-list", "lm_head.weight"),
+        }
 
 
 def test_an_unlisted_tied_head_and_a_half_quantized_group():
@@ -137,7 +142,9 @@ def test_several_formats_in_one_model():
     assert model.faults() == {("config", "config.json")}
     model.section["format"] = "mixed-precision"
     assert model.faults("--against", "src") == set()
-    plan = json.loads(succeeds("convert", "model", "-o", "x", "--format=nvfp4", "--json"))["tensors"]
+    plan = json.loads(succeeds("convert", "model", "-o", "x", "--format=nvfp4", "--json"))[
+        "tensors"
+    ]
     assert [plan[f"{module}.weight"]["action"] for module in (Q, DOWN)] == ["relayout", "quantize"]
 
 
@@ -216,5 +223,7 @@ def test_names_and_patterns_stay_text():
     model.section["ignore"] += ["re:(a+)+$b", "re:(?!x)", "re:((a{1000}){1000}){1000}"]
     model.tensors["a" * 900 + "\x1b[2J\n.weight_scale"] = np.zeros((2**40, 0), np.uint8)
     report = model.check()
-    assert [finding["kind"] for finding in report["findings"]] == ["orphaned-scale"] + ["skip-list"] * 2
+    assert [finding["kind"] for finding in report["findings"]] == ["orphaned-scale"] + [
+        "skip-list"
+    ] * 2
     assert "\x1b" not in blockscale("check", "model").stdout

@@ -79,7 +79,9 @@ def test_each_layout_decodes_to_the_source_and_converts_back(format, layout):
     for shard in Path("out").glob("*.safetensors"):
         with safe_open(shard, "numpy") as file:
             assert file.metadata() == {"format": "pt"}
-            assert set(file.keys()) == {n for n, f in index["weight_map"].items() if f == shard.name}
+            assert set(file.keys()) == {
+                n for n, f in index["weight_map"].items() if f == shard.name
+            }
 
 
 def test_configs_are_those_that_the_loaders_expect():
@@ -148,7 +150,9 @@ def test_a_tensor_of_many_slices_has_the_bytes_of_quantize(format, layout, recip
     assert files_of("remote") == files_of("out")
     succeeds("quantize", "src/model.safetensors", "-o", "whole", "--format", format, *recipe)
     whole, output = read_shard("whole"), load("out")
-    for suffix, part in zip(LAYOUTS[format, layout], ["data", "scales", "global_scale"], strict=False):
+    for suffix, part in zip(
+        LAYOUTS[format, layout], ["data", "scales", "global_scale"], strict=False
+    ):
         assert output[f"o_proj.{suffix}"].tobytes() == whole[f"o_proj.weight.{part}"].tobytes()
 
 
@@ -328,7 +332,11 @@ def test_skip_only_and_dry_run():
 
 
 def test_shapes_that_vllm_rejects_are_skipped_and_those_that_transformers_misreads_are_noted():
-    shapes = {"a.q_a_proj": (128, 128), "a.kv_a_proj_with_mqa": (576, 128), "b.qkv_proj": (256, 128)}
+    shapes = {
+        "a.q_a_proj": (128, 128),
+        "a.kv_a_proj_with_mqa": (576, 128),
+        "b.qkv_proj": (256, 128),
+    }
     shapes |= {f"{EXPERTS}.0.up_proj": (192, 128), f"{EXPERTS}.0.down_proj": (128, 192)}
     source = llama(hidden=576, kv=192, layers=1)
     source |= weights_of({f"{module}.weight": shape for module, shape in shapes.items()})

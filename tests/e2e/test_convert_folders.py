@@ -57,7 +57,9 @@ def test_a_hub_cache_gives_plain_files_and_leaves_other_weights_behind(expected)
     assert "consolidated.safetensors" in succeeds(*COMMAND)
     assert files_of("out") == expected | {"templates/tools.jinja": b"t"}
     assert not any(path.is_symlink() for path in Path("out").rglob("*"))
-    assert "link into the output" in fails("convert", "src", "-o", "blobs", "--format=mxfp8", "--force")
+    assert "link into the output" in fails(
+        "convert", "src", "-o", "blobs", "--format=mxfp8", "--force"
+    )
 
 
 def test_a_config_as_python_or_windows_writes_it():
@@ -218,7 +220,11 @@ def test_a_killed_run_resumes():
 
 
 def test_a_write_that_fails_is_resumed(server):
-    save("src", weights_of({"a.weight": (8, 32), "b.weight": (8, 32), "c.weight": (512, 512)}), shards=3)
+    save(
+        "src",
+        weights_of({"a.weight": (8, 32), "b.weight": (8, 32), "c.weight": (512, 512)}),
+        shards=3,
+    )
     succeeds("convert", "src", "-o", "expected", "--format", "nvfp4")
     command = [*COMMAND, "--server", server.address, "--json"]
 
