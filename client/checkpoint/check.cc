@@ -17,10 +17,7 @@ std::string ModulesOf(const Weights& weights) {
 
 // transformers saves a multimodal model's skip list under the names that it has in memory.
 bool Lists(const SkipList& list, const std::string& module) {
-  const std::string moved = absl::StrReplaceAll(
-      module,
-      {{"language_model.model.", "model.language_model."}, {"language_model.lm_head", "lm_head"}});
-  return list.names.Matches(module) || list.names.Matches(moved) ||
+  return list.names.Matches(module) || list.names.Matches(LoadedName(module)) ||
          (!TowerOf(module).empty() && list.names.Matches("model." + module));
 }
 
@@ -145,6 +142,59 @@ void CheckAgainstConfig(const Model& model, Findings& findings) {
                         absl::StrCat("engines fuse ", ModulesOf(others), " with ",
                                      ModulesOf(like_first), ", but they are stored differently"),
                         "quantize all of them alike, or none"});
+  }
+}
+
+void CheckWhole(const Model& model, Findings& findings) {
+  const Config& config = model.config();
+  const Folder& folder = model.folder();
+  const auto warn = [&](const std::string& subject, const std::string& problem) {
+    findings.push_back(
+        {"incomplete", subject, problem, "restore what is missing, or correct config.json", false});
+  };
+  if (!folder.config) warn(kConfigFile, "it is missing");
+  if (folder.tensors.empty()) warn(folder.path, "it has no tensor");
+  static const RE2 kLayer(R"(^(?:model\.)?layers\.(\d+)\.)");
+  static const RE2 kExpert(R"((.*\.experts\.)(\d+)\.(\w+))");
+  std::set<int64_t> layers;
+  // The projections of each expert of each layer.
+  std::map<std::string, std::map<std::string, std::set<std::string>>> experts;
+  for (const auto& [name, weight] : model.weights()) {
+    if (int64_t layer = 0; RE2::PartialMatch(name, kLayer, &layer) && layer < config.layers)
+      layers.insert(layer);
+    if (!weight.matrix) continue;
+    if (std::string prefix, expert, leaf;
+        RE2::FullMatch(weight.module, kExpert, &prefix, &expert, &leaf))
+      experts[prefix][expert].insert(leaf);
+    const Extent stated{config.vocab_size != 0 ? config.vocab_size : weight.extent.rows,
+                        config.hidden_size != 0 ? config.hidden_size : weight.extent.columns};
+    if ((name == "model.embed_tokens.weight" || name == "lm_head.weight") &&
+        weight.extent != stated) {
+      warn(name, absl::StrCat("vocab_size and hidden_size make it ",
+                              ToString(Shape{stated.rows, stated.columns})));
+    }
+    if (!name.ends_with("v_proj.weight")) continue;
+    const std::string stem = weight.module.substr(0, weight.module.size() - strlen("v_proj"));
+    const std::string key = stem + "k_proj.weight";
+    if (model.weights().contains(stem + "q_proj.weight") && folder.Find(key) == nullptr &&
+        folder.Find(key + "_packed") == nullptr) {
+      warn(key, "it is missing beside q_proj and v_proj");
+    }
+  }
+  if (!layers.empty() && std::ssize(layers) < config.layers) {
+    warn(kConfigFile, absl::StrCat("num_hidden_layers is ", config.layers, ", and ", layers.size(),
+                                   " of them have tensors"));
+  }
+  for (const auto& [prefix, leaves_by_expert] : experts) {
+    const auto& fullest = std::ranges::max_element(leaves_by_expert, {}, [](const auto& entry) {
+                            return entry.second.size();
+                          })->second;
+    for (const auto& [expert, leaves] : leaves_by_expert) {
+      const auto lacking = std::ranges::mismatch(fullest, leaves).in1;
+      if (lacking != fullest.end())
+        warn(absl::StrCat(prefix, expert, ".", *lacking),
+             "other experts have it, and it is missing or unusable");
+    }
   }
 }
 

@@ -133,15 +133,15 @@ absl::Status ReadCompressedTensors(const Json& section, Config& config, Findings
       if (stated.empty() || stated == "mixed-precision" || stated == scheme->config_name) continue;
       // It is float-quantized without activations.
       if (stated == "naive-quantized" && format == Format::kFp8Block) continue;
-      findings.push_back({"config", kConfigFile,
+      findings.push_back({"config-conflict", kConfigFile,
                           absl::StrCat("its format is ", Quoted(stated), ", but the weights of ",
                                        Quoted(name), " are ", NameOf(format)),
                           absl::StrCat("set format to ", scheme->config_name)});
     }
   }
   if (const Json& status = Member(section, "quantization_status"); status != "compressed") {
-    findings.push_back({"config", kConfigFile, "its quantization_status is " + Shown(status),
-                        "set it to compressed"});
+    findings.push_back({"config-conflict", kConfigFile,
+                        "its quantization_status is " + Shown(status), "set it to compressed"});
   }
   config.quantized_kv_cache = !Member(section, "kv_cache_scheme").is_null();
   return AddSkipList(section, "ignore", kConfigFile, Layout::kCompressedTensors, config);
@@ -160,7 +160,7 @@ absl::Status ReadModelOpt(const Json& section, const Json& side, Config& config,
       (!other.empty() && other != algorithm) ||
       (!size.is_null() && size != scheme->block().columns)) {
     findings.push_back(
-        {"config", kModelOptFile,
+        {"config-conflict", kModelOptFile,
          absl::StrCat("it has ", Quoted(other), " in groups of ", Shown(size)),
          absl::StrCat("give both configs ", algorithm, " in groups of ", scheme->block().columns)});
   }
@@ -181,7 +181,7 @@ absl::Status ReadQuantization(const Json& section, const Json& side, Config& con
     return ReadModelOpt(section, side, config, findings);
   }
   if (!side.is_null()) {
-    findings.push_back({"config", kModelOptFile,
+    findings.push_back({"config-conflict", kModelOptFile,
                         "it is ModelOpt's, but config.json's quant_method is " + Quoted(method),
                         "remove the stale one", false});
   }
@@ -279,6 +279,8 @@ absl::StatusOr<Config> Config::Of(const Folder& folder, Findings& findings) {
   };
   Config config{.model_type = StringAt(json, "model_type"),
                 .vocab_size = count("vocab_size"),
+                .hidden_size = count("hidden_size"),
+                .layers = count("num_hidden_layers"),
                 .heads = count("num_attention_heads"),
                 .kv_heads = count("num_key_value_heads"),
                 .tied_head = setting("tie_word_embeddings") == true};

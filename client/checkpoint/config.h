@@ -29,6 +29,8 @@ struct Config {
   // 0 or empty where the config does not say.
   std::string model_type;
   int64_t vocab_size = 0;
+  int64_t hidden_size = 0;
+  int64_t layers = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
   bool tied_head = false;

@@ -27,10 +27,12 @@ inline absl::Status FirstFault(const Findings& findings) {
   return absl::OkStatus();
 }
 
-// OK if every tensor could be read. Those that an index leaves out still can.
+// OK if every tensor could be read, as it still can when an index leaves it out, or when a config
+// is at odds only with itself.
 inline absl::Status CheckReadable(Findings findings) {
-  std::erase_if(findings,
-                [](const Finding& finding) { return finding.kind == "incomplete-index"; });
+  std::erase_if(findings, [](const Finding& finding) {
+    return finding.kind == "incomplete-index" || finding.kind == "config-conflict";
+  });
   return FirstFault(findings);
 }
 

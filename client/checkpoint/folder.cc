@@ -62,6 +62,12 @@ bool HoldsWeights(const std::string& name) {
                                               ".gguf", ".onnx", ".onnx_data", ".ot", ".tflite"});
 }
 
+// Other pickles are things that a model needs, such as a table of voices.
+bool CopiesModel(const std::string& name) {
+  static const RE2 kOfTraining("model|consolidated|optimizer|scheduler|rng_state|training_args");
+  return HoldsWeights(name) && (!IsPickle(name) || RE2::PartialMatch(name, kOfTraining));
+}
+
 // Without an index: the single file, or else every numbered shard, or else whatever is there.
 Names ShardsByName(const Names& present) {
   if (present.contains(kSingleFile)) return {kSingleFile};
@@ -226,21 +232,28 @@ const Tensor* Folder::Find(const std::string& name) const {
   return found == tensors.end() ? nullptr : &found->second;
 }
 
-absl::StatusOr<std::vector<std::string>> SideFilesOf(const Folder& folder) {
-  // These describe the source's own quantization.
-  const Names stale{kConfigFile, kModelOptFile, "quantization_config.json", "recipe.yaml"};
-  std::vector<std::string> files;
+absl::StatusOr<SideFiles> SideFilesOf(const Folder& folder) {
+  Names own{kConfigFile, kModelOptFile, kIndexFile, "lost+found"};
+  for (const auto& shard : folder.shards) own.insert(shard->name);
+  const Names stale{"params.json", "quantization_config.json", "recipe.yaml"};
+  // sentence-transformers lists there the subfolders that hold its other layers.
+  const std::string modules = ReadText(folder.path / "modules.json", kLongestConfig).value_or("");
+  SideFiles files;
   std::vector<fs::path> pending{""};
   while (!pending.empty()) {
     const fs::path relative = std::move(pending.back());
     pending.pop_back();
     const absl::StatusOr<Names> names = NamesIn(folder.path / relative);
     if (!names.ok()) return names.status();
-    // A subfolder with weights is another copy of the model.
-    if (!relative.empty() && std::ranges::any_of(*names, HoldsWeights)) continue;
+    if (!relative.empty() && std::ranges::any_of(*names, HoldsWeights) &&
+        !absl::StrContains(modules, '"' + relative.string() + '"')) {
+      files.left.push_back(relative);
+      continue;
+    }
     for (const std::string& name : *names) {
-      if (name.starts_with('.') || name == "lost+found" || HoldsWeights(name) ||
-          (relative.empty() && stale.contains(name))) {
+      if (name.starts_with('.') || (relative.empty() && own.contains(name))) continue;
+      if (relative.empty() && (stale.contains(name) || CopiesModel(name))) {
+        files.left.push_back(name);
         continue;
       }
       const fs::path path = folder.path / relative / name;
@@ -253,7 +266,7 @@ absl::StatusOr<std::vector<std::string>> SideFilesOf(const Folder& folder) {
       if (!fs::is_regular_file(status)) continue;
       if (absl::StrContains(name, "token") || name.ends_with(".json") || name.ends_with(".model"))
         BS_RETURN_IF_ERROR(Within(Quoted(path.string()), ReadText(path, SIZE_MAX).status()));
-      files.push_back(relative / name);
+      files.taken.push_back(relative / name);
     }
   }
   return files;

@@ -57,7 +57,12 @@ struct Folder {
   std::map<std::string, Tensor> tensors;
 };
 
-// The relative paths of the files that a converted model takes along, such as its tokenizer.
-absl::StatusOr<std::vector<std::string>> SideFilesOf(const Folder& folder);
+// By relative path: all but the model's own shards, index and configs, and hidden files.
+struct SideFiles {
+  std::vector<std::string> taken;  // Into a converted model, such as its tokenizer.
+  std::vector<std::string> left;   // Other copies of the weights, and what describes them.
+};
+
+absl::StatusOr<SideFiles> SideFilesOf(const Folder& folder);
 
 }  // namespace blockscale::checkpoint

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
+
 namespace blockscale::checkpoint {
 namespace {
 
@@ -35,10 +37,21 @@ std::optional<std::string> ModuleOfScale(const std::string& name) {
   return ModuleOf(name, {&Scheme::scale_suffix, &Scheme::global_suffix, &Scheme::input_suffix});
 }
 
+bool IsByte(const Tensor& tensor) { return tensor.dtype == "U8" || tensor.dtype == "I8"; }
+
+bool IsNarrowFloat(const Tensor& tensor) {
+  return tensor.dtype == "F4" || tensor.dtype.starts_with("F6_") || tensor.dtype.starts_with("F8_");
+}
+
+// Whatever its name. Other matrices of bytes are masks and tables.
+bool HoldsCodes(const Tensor& tensor) {
+  return tensor.shape.size() >= 2 &&
+         (IsNarrowFloat(tensor) || (IsByte(tensor) && absl::StrContains(tensor.name, "experts")));
+}
+
 std::optional<std::string> ModuleOfCodes(const Tensor& tensor) {
-  const bool narrow = tensor.dtype == "U8" || tensor.dtype == "I8" || tensor.dtype == "F4" ||
-                      tensor.dtype.starts_with("F8_");
-  if (!narrow && tensor.name.ends_with(kWeight)) return std::nullopt;
+  if (!IsByte(tensor) && !IsNarrowFloat(tensor) && tensor.name.ends_with(kWeight))
+    return std::nullopt;
   return ModuleOf(tensor.name, {&Scheme::data_suffix});
 }
 
@@ -196,10 +209,10 @@ std::vector<Weight> ReadPlain(const Folder& folder, const Config& config, const 
 
 }  // namespace
 
-absl::StatusOr<Model> Model::Of(Folder files, Findings& findings) {
-  BS_ASSIGN_OR_RETURN(Config parsed, Config::Of(files, findings));
-  Model model(std::move(files), std::move(parsed));
-  const Folder& folder = model.folder_;
+absl::StatusOr<Model> Model::Of(Folder folder, Findings& findings) {
+  BS_ASSIGN_OR_RETURN(Config parsed, Config::Of(folder, findings));
+  Model model(std::move(folder), std::move(parsed));
+  const Folder& files = model.folder_;
   const auto add = [&](const Weight& weight) {
     if (model.weights_.emplace(weight.name, weight).second) return;
     findings.push_back({"duplicate", weight.name, "it is stored twice, in different forms",
@@ -207,10 +220,10 @@ absl::StatusOr<Model> Model::Of(Folder files, Findings& findings) {
   };
   std::set<std::string> unusable;  // Modules that have a finding already.
   std::set<const Tensor*> claimed;
-  for (const auto& [name, tensor] : folder.tensors) {
+  for (const auto& [name, tensor] : files.tensors) {
     const std::optional<std::string> module = ModuleOfCodes(tensor);
     if (!module) continue;
-    const auto weight = ReadAsConfigured(folder, model.config_, *module, tensor, findings);
+    const auto weight = ReadAsConfigured(files, model.config_, *module, tensor, findings);
     if (!weight) {
       unusable.insert(*module);
       continue;
@@ -218,11 +231,16 @@ absl::StatusOr<Model> Model::Of(Folder files, Findings& findings) {
     add(*weight);
     claimed.insert({weight->scales, weight->global_scale, weight->input_scale});
   }
-  for (const auto& [name, tensor] : folder.tensors) {
+  for (const auto& [name, tensor] : files.tensors) {
     if (claimed.contains(&tensor) || ModuleOfCodes(tensor)) continue;
     const std::optional<std::string> module = ModuleOfScale(name);
-    if (!module) {
-      for (const Weight& weight : ReadPlain(folder, model.config_, tensor)) add(weight);
+    if (!module && HoldsCodes(tensor)) {
+      findings.push_back({"unknown-codes", name,
+                          absl::StrCat("it is ", tensor.Describe(),
+                                       ", quantized in a way that blockscale cannot decode"),
+                          "use the unquantized model, or one with a module for each expert"});
+    } else if (!module) {
+      for (const Weight& weight : ReadPlain(files, model.config_, tensor)) add(weight);
     } else if (!unusable.contains(*module)) {
       findings.push_back({"orphaned-scale", name, "no quantized weight uses this scale",
                           "remove it, or restore the weight that it belongs to"});

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 
 #include <algorithm>
 #include <fstream>
@@ -14,6 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kMostParts = 10'000;
+// On a finished config.json, where the file system allows. It is no part of the model's bytes.
+constexpr const char* kAttribute = "user.blockscale.plan";
 
 absl::Status Failed(const std::error_code& error, const char* doing, const fs::path& path) {
   errno = error.value();
@@ -78,6 +81,12 @@ absl::StatusOr<std::string> Fingerprint(const Folder& source, const Plan& plan) 
   return absl::StrCat(hash);
 }
 
+std::string FingerprintOf(const fs::path& config) {
+  std::string text(64, '\0');
+  text.resize(Larger<ssize_t>(getxattr(config.c_str(), kAttribute, text.data(), text.size()), 0));
+  return text;
+}
+
 }  // namespace
 
 absl::StatusOr<PartOfWork> PartOfWork::Parse(const std::string& text) {
@@ -116,11 +125,20 @@ absl::Status OutputFolder::CheckApart(const std::string& path, const Folder& sou
     if (fs::equivalent(above, source.path, error))
       return Invalid("the output ", Quoted(path), " must lie outside the source folder");
   }
-  std::vector<fs::path> files{source.path / kConfigFile};
+  std::vector<fs::path> files;
+  for (fs::directory_iterator entry(source.path, error), end; !error && entry != end;
+       entry.increment(error)) {
+    files.push_back(entry->path());
+  }
   for (const auto& shard : source.shards) files.emplace_back(shard->path);
   for (const fs::path& file : files) {
-    if (fs::equivalent(fs::canonical(file, error).parent_path(), output, error))
-      return Invalid("the source's ", Quoted(file.string()), " is a link into the output folder");
+    constexpr int kMostHops = 40;
+    fs::path hop = file;
+    for (int i = 0; i < kMostHops && fs::is_symlink(hop, error); ++i) {
+      hop = hop.parent_path() / fs::read_symlink(hop, error);
+      if (fs::equivalent(hop.parent_path(), output, error))
+        return Invalid("the source's ", Quoted(file.string()), " is a link into the output folder");
+    }
   }
   return absl::OkStatus();
 }
@@ -129,7 +147,8 @@ absl::StatusOr<OutputFolder> OutputFolder::Open(const std::string& path, const F
                                                 const Plan& plan, PartOfWork part, bool force) {
   BS_RETURN_IF_ERROR(CheckApart(path, source));
   OutputFolder folder(path, source, plan, part);
-  BS_ASSIGN_OR_RETURN(folder.side_files_, SideFilesOf(source));
+  BS_ASSIGN_OR_RETURN(const SideFiles side_files, SideFilesOf(source));
+  folder.side_files_ = side_files.taken;
   folder.names_.insert(folder.side_files_.begin(), folder.side_files_.end());
   for (const auto& [name, text] : plan.texts) folder.names_.insert(name);
   for (const ShardPlan& shard : plan.shards) folder.names_.insert(shard.name);
@@ -138,13 +157,19 @@ absl::StatusOr<OutputFolder> OutputFolder::Open(const std::string& path, const F
 }
 
 absl::StatusOr<std::vector<std::string>> OutputFolder::Displaced() const {
+  static const RE2 kShard(R"(model(-\d{5}-of-\d{5})?\.safetensors)");
+  static const RE2 kReadByLoaders(
+      R"((tokenizer|chat_template).*|(.*_config|special_tokens_map|added_tokens)\.json)");
   std::set<std::string> candidates = names_;
   candidates.insert({kModelOptFile, kIndexFile});
   std::error_code error;
   for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
        entry.increment(error)) {
     const std::string name = entry->path().filename();
-    if (name.starts_with("model") && name.ends_with(".safetensors")) candidates.insert(name);
+    if (RE2::FullMatch(name, kShard)) candidates.insert(name);
+    if (!RE2::FullMatch(name, kReadByLoaders) || candidates.contains(name)) continue;
+    return Invalid(Quoted((path_ / name).string()),
+                   " is not the source's, and loaders would read it with the new model; remove it");
   }
   std::vector<std::string> present;
   for (const std::string& name : candidates) {
@@ -162,8 +187,15 @@ absl::Status OutputFolder::Claim(bool force) {
     return absl::AlreadyExistsError(absl::StrCat(Quoted((path_ / displaced[0]).string()),
                                                  " exists; pass --force to replace that model"));
   };
-  if (!Exists(work_)) BS_RETURN_IF_ERROR(check_vacant());
-  BS_ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint(*source_, *plan_));
+  BS_ASSIGN_OR_RETURN(fingerprint_, Fingerprint(*source_, *plan_));
+  if (!Exists(work_)) {
+    // A worker that is tried again after the last one finished has nothing to do.
+    publishing_ =
+        part_.count > 1 && !force && FingerprintOf(path_ / kConfigFile) == fingerprint_ &&
+        std::ranges::all_of(names_, [&](const auto& name) { return Exists(path_ / name); });
+    if (publishing_) return absl::OkStatus();
+    BS_RETURN_IF_ERROR(check_vacant());
+  }
   BS_RETURN_IF_ERROR(MakeFolders(work_));
   const std::string lock_path = work_ / "locks";
   locks_ = Descriptor(open(lock_path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC | O_NOFOLLOW, 0666));
@@ -174,13 +206,13 @@ absl::Status OutputFolder::Claim(bool force) {
   std::string recorded;
   std::ifstream(work_ / "plan") >> recorded;
   // A run that completed the folder while this one waited has taken the lock file away.
-  if (!Exists(lock_path) || (busy && (recorded != fingerprint || part_.count == 1)) ||
+  if (!Exists(lock_path) || (busy && (recorded != fingerprint_ || part_.count == 1)) ||
       !Lock(locks_, F_OFD_SETLK, F_WRLCK, part_.number)) {
     return absl::AbortedError("another `blockscale convert` is writing " + Quoted(path_.string()));
   }
-  publishing_ = recorded == fingerprint && Exists(work_ / "publishing");
+  publishing_ = recorded == fingerprint_ && Exists(work_ / "publishing");
   if (!publishing_) BS_RETURN_IF_ERROR(check_vacant());
-  if (recorded != fingerprint) {
+  if (recorded != fingerprint_) {
     // Workers that run in turn must not undo each other unnoticed.
     if (!recorded.empty() && part_.count > 1 && !force) {
       return Invalid(Quoted(path_.string()),
@@ -192,7 +224,7 @@ absl::Status OutputFolder::Claim(bool force) {
   }
   for (const char* name : {"done", "files", "temporary"})
     BS_RETURN_IF_ERROR(MakeFolders(work_ / name));
-  if (recorded != fingerprint) BS_RETURN_IF_ERROR(WriteText(work_ / "plan", fingerprint));
+  if (recorded != fingerprint_) BS_RETURN_IF_ERROR(WriteText(work_ / "plan", fingerprint_));
   SyncFolder(work_);
   Lock(locks_, F_OFD_SETLK, F_UNLCK, 0);
   return absl::OkStatus();
@@ -223,8 +255,9 @@ absl::Status OutputFolder::Commit(const ShardPlan& shard, StagedFile& file) cons
 }
 
 absl::StatusOr<std::vector<int>> OutputFolder::Finish() {
-  if (!Lock(locks_, F_OFD_SETLKW, F_WRLCK, 0)) return SystemError("lock", work_);
   std::vector<int> waiting;
+  if (!locks_.valid()) return waiting;  // It was complete already.
+  if (!Lock(locks_, F_OFD_SETLKW, F_WRLCK, 0)) return SystemError("lock", work_);
   if (!Exists(work_ / "plan")) return waiting;  // Another attempt at publishing has finished.
   if (!Exists(work_ / "publishing")) {
     const auto report = [&](int number) {
@@ -259,6 +292,7 @@ absl::Status OutputFolder::StageRest() const {
         Staged(name), {reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size()}));
   }
   for (const auto& [name, text] : plan_->texts) BS_RETURN_IF_ERROR(WriteText(Staged(name), text));
+  setxattr(Staged(kConfigFile).c_str(), kAttribute, fingerprint_.data(), fingerprint_.size(), 0);
   SyncFolder(work_ / "files");
   BS_RETURN_IF_ERROR(WriteText(work_ / "publishing", ""));
   SyncFolder(work_);

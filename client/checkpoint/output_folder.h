@@ -52,11 +52,12 @@ class OutputFolder {
   const Folder* source_;
   const Plan* plan_;
   PartOfWork part_;
+  std::string fingerprint_;
   std::vector<std::string> side_files_;
   std::set<std::string> names_;  // Of all the output's files.
   // Byte 0 is locked while the folder's state changes, and byte I while part I runs.
   Descriptor locks_;
-  bool publishing_ = false;  // An earlier run was stopped while it moved the files out.
+  bool publishing_ = false;  // An earlier run has moved the files out, or begun to.
 };
 
 }  // namespace blockscale::checkpoint

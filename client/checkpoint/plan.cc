@@ -93,12 +93,14 @@ void Describe(const Model& model, const std::vector<Job>& jobs, Plan& plan) {
   int64_t calibrated = 0;
   int64_t misread = 0;
   int64_t rejected = 0;
+  bool experts = false;
   quantization.pow2_scales = true;
   for (const Job& job : jobs) {
     if (!job.quantized()) continue;
     const Weight& weight = *job.weight;
     const bool last = &weight == plan.families[job.family].back();
     ++quantized;
+    experts |= !ExpertsOf(weight.module).empty();
     calibrated += weight.input_scale != nullptr;
     misread += TripsCpuDecoder(weight, target);
     rejected += !CutBlock(weight, last, target, model.config(), 1).empty();
@@ -121,6 +123,12 @@ void Describe(const Model& model, const std::vector<Job>& jobs, Plan& plan) {
                      " modules have a dimension that 128 does not divide: vLLM reads them, but "
                      "transformers' CPU decoder misreads or rejects them"));
   }
+  if (experts && target.layout == Layout::kCompressedTensors && target.format != Format::kMxfp4) {
+    plan.notes.emplace_back(
+        "vLLM reads these experts, but transformers' CPU decoder misreads or rejects them");
+  }
+  if (target.layout == Layout::kHf && target.format == Format::kMxfp8)
+    plan.notes.emplace_back("this layout is for transformers and SGLang; vLLM takes the other two");
   if (rejected != 0) {
     plan.notes.push_back(
         absl::StrCat(rejected,

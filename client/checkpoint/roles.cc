@@ -22,9 +22,15 @@ bool IsNumber(const std::string& word) { return std::ranges::all_of(word, absl::
 
 // The name of a family of siblings, and a member's place in it.
 std::pair<std::string, int64_t> FamilyOf(const std::string& module) {
-  static const std::vector<std::vector<std::string>> kFamilies{
-      {"q_proj", "k_proj", "v_proj"},     {"gate_proj", "up_proj"},   {"w1", "w3"},
-      {"q_a_proj", "kv_a_proj_with_mqa"}, {"wq_a", "wkv_a_with_mqa"}, {"in_proj_qkv", "in_proj_z"}};
+  static const std::vector<std::vector<std::string>> kFamilies{{"q_proj", "k_proj", "v_proj"},
+                                                               {"gate_proj", "up_proj"},
+                                                               {"w1", "w3"},
+                                                               {"q_a_proj", "kv_a_proj_with_mqa"},
+                                                               {"wq_a", "wkv_a_with_mqa"},
+                                                               {"in_proj_qkv", "in_proj_z"},
+                                                               {"c_fc_0", "c_fc_1"},
+                                                               {"query", "key", "value"},
+                                                               {"wq", "wk", "wv"}};
   const std::string leaf = LeafOf(module);
   for (const std::vector<std::string>& family : kFamilies) {
     const auto found = std::ranges::find(family, leaf);
@@ -52,15 +58,18 @@ std::vector<Partition> PartitionsOf(const Weight& weight, const Config& config, 
     const Partition kv{rows / all_heads * config.kv_heads, kv_slices};
     return {{rows / all_heads * config.heads, ranks}, kv, kv};
   }
-  if (IsOneOf(leaf, {"k_proj", "v_proj"})) return {{rows, kv_slices}};
-  const bool split =
-      IsOneOf(leaf, {"q_proj", "gate_proj", "up_proj", "w1", "w3", "q_b_proj", "kv_b_proj", "fc1",
-                     "dense_h_to_4h", "c_fc", "in_proj_qkv", "in_proj_z"});
+  if (absl::StrContains(weight.module, ".indexer.")) return {{rows, 1}};
+  if (IsOneOf(leaf, {"k_proj", "v_proj", "key", "value", "wk", "wv"})) return {{rows, kv_slices}};
+  const bool split = IsOneOf(leaf, {"q_proj", "gate_proj", "up_proj", "w1", "w3", "q_b_proj",
+                                    "kv_b_proj", "fc1", "dense_h_to_4h", "c_fc", "c_fc_0", "c_fc_1",
+                                    "query", "wq", "in_proj_qkv", "in_proj_z"});
   return {{rows, split ? ranks : 1}};
 }
 
 std::string Cut(int64_t size, const char* unit, int64_t slices, int64_t block) {
   if (size % (slices * block) == 0) return "";
+  if (size % slices != 0)
+    return absl::StrCat("its ", size, " ", unit, " do not split ", slices, " ways");
   if (slices == 1) {
     return absl::StrCat("vLLM fuses it with others, and its ", unit,
                         " are not a multiple of the block's ", block);
@@ -73,9 +82,10 @@ std::string Cut(int64_t size, const char* unit, int64_t slices, int64_t block) {
 
 std::string TowerOf(const std::string& module) {
   for (const std::string& word : ComponentsOf(module)) {
-    if (word.starts_with("vision") || word.starts_with("audio_") ||
-        IsOneOf(word, {"visual", "embed_vision", "embed_audio", "multi_modal_projector",
-                       "mm_projector", "connector", "vpm", "resampler"})) {
+    if (word.starts_with("vision") || word.starts_with("visual") || word.starts_with("image_") ||
+        word.starts_with("audio_") ||
+        IsOneOf(word, {"mlp1", "projector", "aligner", "sam_model", "embed_vision", "embed_audio",
+                       "multi_modal_projector", "mm_projector", "connector", "vpm", "resampler"})) {
       return word;
     }
   }
@@ -88,6 +98,11 @@ std::string ExpertsOf(const std::string& module) {
   return place == std::string::npos ? "" : module.substr(0, place + kExperts.size() - 2);
 }
 
+std::string LoadedName(const std::string& module) {
+  return absl::StrReplaceAll(module, {{"language_model.model.", "model.language_model."},
+                                      {"language_model.lm_head", "lm_head"}});
+}
+
 Role RoleOf(const Weight& weight, const Config& config) {
   const std::vector<std::string> words = ComponentsOf(weight.module);
   const std::string& leaf = words.back();
@@ -95,7 +110,8 @@ Role RoleOf(const Weight& weight, const Config& config) {
     return std::ranges::any_of(words, [&](const std::string& word) { return IsOneOf(word, any); });
   };
   if (!TowerOf(weight.module).empty()) return Role::kTower;
-  if (within({"mtp", "eh_proj", "weights_proj", "conv1d", "in_proj_a", "in_proj_b", "in_proj_ba"}))
+  if (within({"mtp", "eh_proj", "weights_proj", "conv1d", "x_proj", "dt_proj", "in_proj_a",
+              "in_proj_b", "in_proj_ba"}))
     return Role::kSensitive;
   if (!weight.matrix) {
     const bool experts = absl::StrContains(weight.module, "experts") ||
@@ -176,8 +192,10 @@ std::string CutBlock(const Weight& weight, bool last, const Scheme& scheme, cons
 
 bool TripsCpuDecoder(const Weight& weight, const Scheme& scheme) {
   const auto ragged = [](int64_t size) { return size > 128 && size % 128 != 0; };
+  // compressed-tensors also quantizes the activations, in whole groups only.
+  const bool narrow = scheme.layout == Layout::kCompressedTensors && weight.extent.columns < 128;
   return scheme.format == Format::kFp8Block &&
-         (ragged(weight.extent.rows) || ragged(weight.extent.columns));
+         (narrow || ragged(weight.extent.rows) || ragged(weight.extent.columns));
 }
 
 }  // namespace blockscale::checkpoint

@@ -39,6 +39,9 @@ std::string TowerOf(const std::string& module);
 // Such as "model.layers.0.mlp.experts" for any module within that, or empty.
 std::string ExpertsOf(const std::string& module);
 
+// What transformers calls a module of a multimodal model once it has loaded it.
+std::string LoadedName(const std::string& module);
+
 using Weights = std::vector<const Weight*>;
 
 // The matrices that engines stack into one, such as q, k and v, in their order there. Every matrix

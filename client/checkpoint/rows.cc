@@ -86,7 +86,7 @@ absl::StatusOr<std::vector<Rows>> CutRows(const Weight& weight) {
   }
   int64_t step = Larger<int64_t>(kTaskBytes / 2 / columns / kBlockRows, 1) * kBlockRows;
   // A transposed expert that is cut costs a system call for each column.
-  if (weight.experts != 0) step = Larger(step, kMostElements / columns / kBlockRows * kBlockRows);
+  if (weight.experts != 0) step = Larger(step, kMostElements / 2 / columns);
   for (int64_t expert = 0; expert < weight.matrices(); ++expert) {
     for (int64_t first = 0; first < rows; first += step)
       all.push_back({&weight, expert, first, Smaller(step, rows - first)});

@@ -13,6 +13,7 @@ struct Scan {
   uint32_t least;
   const char* kind;
   const char* what;
+  const char* fix = "make the tensor again from finite weights";
   int64_t count = 0;
   int64_t first = INT64_MAX;
 };
@@ -43,6 +44,12 @@ std::vector<Scan> ScansOf(const Model& model) {
       scans.push_back({weight.data, 1, 0x7F, 0x7F, "nan-codes", "codes are NaN"});
     if (const auto dtype = weight.scales->float_type()) {
       scans.push_back(FloatScan(*weight.scales, *dtype, true));
+      if (!model.config().pow2_scales) continue;
+      const Scan range = scans.back();
+      // The bits below the exponent's lowest.
+      const uint32_t mantissa = (range.least & -range.least) - 1;
+      scans.push_back({weight.scales, range.size, mantissa, 1, "config",
+                       "scales are not powers of two", "remove scale_fmt from the config"});
     } else if (weight.scheme->format == Format::kNvfp4) {
       scans.push_back({weight.scales, 1, 0xFF, 0x7F, "bad-scale", "scales are NaN or negative"});
     } else {
@@ -69,6 +76,55 @@ std::pair<int64_t, int64_t> FindBad(ByteSpan bytes, Bits mask, Bits least) {
   return {count, first};
 }
 
+absl::Status RunScans(std::vector<Scan>& scans, Workers& workers, const OnProgress& on_progress) {
+  std::vector<std::pair<Scan*, int64_t>> ranges;
+  for (Scan& scan : scans) {
+    for (int64_t offset = 0; offset < scan.tensor->bytes; offset += kTaskBytes)
+      ranges.emplace_back(&scan, offset);
+  }
+  std::mutex mutex;
+  return workers.Run(ranges.size(), [&](size_t i, Workspace& workspace) -> absl::Status {
+    const auto [scan, offset] = ranges[i];
+    BS_ASSIGN_OR_RETURN(const auto bytes,
+                        workspace.Take(Smaller(kTaskBytes, scan->tensor->bytes - offset)));
+    BS_RETURN_IF_ERROR(scan->tensor->Read(offset, bytes));
+    const auto [count, first] = scan->size == 1 ? FindBad<uint8_t>(bytes, scan->mask, scan->least)
+                                : scan->size == 2
+                                    ? FindBad<uint16_t>(bytes, scan->mask, scan->least)
+                                    : FindBad<uint32_t>(bytes, scan->mask, scan->least);
+    on_progress(scan->tensor->name, std::ssize(bytes));
+    const std::scoped_lock lock(mutex);
+    scan->count += count;
+    if (count != 0) scan->first = Smaller(scan->first, offset / scan->size + first);
+    return absl::OkStatus();
+  });
+}
+
+// Counts the elements that are not zero. Codes are read only if their scales all are.
+absl::Status FindZeroScales(const Model& model, Workers& workers, Findings& findings) {
+  const auto quiet = [](const std::string&, int64_t) {};
+  std::vector<const Weight*> weights;
+  std::vector<Scan> scales;
+  for (const auto& [name, weight] : model.weights()) {
+    if (weight.scheme == nullptr) continue;
+    weights.push_back(&weight);
+    scales.push_back({weight.scales, 1, 0xFF, 1});
+  }
+  BS_RETURN_IF_ERROR(RunScans(scales, workers, quiet));
+  std::vector<Scan> codes;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (scales[i].count == 0)
+      codes.push_back({weights[i]->data, 1, weights[i]->scheme->fp4() ? 0x77U : 0x7FU, 1});
+  }
+  BS_RETURN_IF_ERROR(RunScans(codes, workers, quiet));
+  for (const Scan& scan : codes) {
+    if (scan.count != 0)
+      findings.push_back({"bad-scale", scan.tensor->name,
+                          "it has codes, but all its block scales are zero", scan.fix});
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 int64_t ScannedBytes(const Model& model) {
@@ -80,36 +136,15 @@ int64_t ScannedBytes(const Model& model) {
 absl::Status ScanValues(const Model& model, Workers& workers, const OnProgress& on_progress,
                         Findings& findings) {
   std::vector<Scan> scans = ScansOf(model);
-  std::vector<std::pair<Scan*, int64_t>> ranges;
-  for (Scan& scan : scans) {
-    for (int64_t offset = 0; offset < scan.tensor->bytes; offset += kTaskBytes)
-      ranges.emplace_back(&scan, offset);
-  }
-  std::mutex mutex;
-  BS_RETURN_IF_ERROR(
-      workers.Run(ranges.size(), [&](size_t i, Workspace& workspace) -> absl::Status {
-        const auto [scan, offset] = ranges[i];
-        BS_ASSIGN_OR_RETURN(const auto bytes,
-                            workspace.Take(Smaller(kTaskBytes, scan->tensor->bytes - offset)));
-        BS_RETURN_IF_ERROR(scan->tensor->Read(offset, bytes));
-        const auto [count, first] =
-            scan->size == 1   ? FindBad<uint8_t>(bytes, scan->mask, scan->least)
-            : scan->size == 2 ? FindBad<uint16_t>(bytes, scan->mask, scan->least)
-                              : FindBad<uint32_t>(bytes, scan->mask, scan->least);
-        on_progress(scan->tensor->name, std::ssize(bytes));
-        const std::scoped_lock lock(mutex);
-        scan->count += count;
-        if (count != 0) scan->first = Smaller(scan->first, offset / scan->size + first);
-        return absl::OkStatus();
-      }));
+  BS_RETURN_IF_ERROR(RunScans(scans, workers, on_progress));
   for (const Scan& scan : scans) {
     if (scan.count == 0) continue;
     findings.push_back({scan.kind, scan.tensor->name,
                         absl::StrCat(scan.count, " of its ", scan.what, ", the first at ",
                                      ToString(IndexOf(scan.tensor->shape, scan.first))),
-                        "make the tensor again from finite weights"});
+                        scan.fix});
   }
-  return absl::OkStatus();
+  return FindZeroScales(model, workers, findings);
 }
 
 }  // namespace blockscale::checkpoint

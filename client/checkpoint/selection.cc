@@ -117,6 +117,7 @@ std::vector<std::string> SkipListOf(const Model& model, const Scheme& target,
   const bool takes_regex = target.layout == Layout::kCompressedTensors;
   std::set<std::string> names;
   std::map<std::string, bool> towers_skipped;
+  bool has_head = false;
   for (const auto& [name, weight] : model.weights()) {
     const bool is_skipped = skipped.contains(&weight);
     if (const std::string tower = TowerOf(weight.module); !tower.empty())
@@ -125,6 +126,8 @@ std::vector<std::string> SkipListOf(const Model& model, const Scheme& target,
     const Role role = RoleOf(weight, model.config());
     const bool fused = weight.fused_row || weight.experts != 0 || role == Role::kFusedExperts;
     if (weight.matrix || fused) names.insert(weight.module);
+    if (weight.matrix && takes_regex) names.insert(LoadedName(weight.module));
+    has_head |= role == Role::kHead;
     // vLLM asks about a layer's experts as one, or about the first of them.
     const std::string experts = ExpertsOf(weight.module);
     if (experts.empty() || !(weight.matrix || fused)) continue;
@@ -137,6 +140,12 @@ std::vector<std::string> SkipListOf(const Model& model, const Scheme& target,
   }
   // A head that is tied to the embedding has no tensor, and is a linear layer all the same.
   if (!model.weights().contains("lm_head.weight")) names.insert("lm_head");
+  if (takes_regex && !has_head && !model.weights().contains("model.embed_tokens.weight")) {
+    // Other families have other names for it. Only here does a spare name catch no other module.
+    for (const std::string head : {"decoder", "output_projection", "proj_out", "vocab_projector"}) {
+      if (!model.weights().contains(head + ".weight")) names.insert(head);
+    }
+  }
   return {names.begin(), names.end()};
 }
 

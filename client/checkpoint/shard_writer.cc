@@ -96,9 +96,6 @@ absl::Status ShardWriter::WriteSlices(std::span<const Slice> slices, Workspace& 
   for (const Slice& slice : slices) {
     if (slice.job->flat()) {
       BS_RETURN_IF_ERROR(WriteFlat(slice, workspace));
-    } else if (slice.job->action == Action::kRelayout) {
-      BS_ASSIGN_OR_RETURN(const TensorRef stored, ReadStored(slice.rows, workspace));
-      BS_RETURN_IF_ERROR(WriteCodes(slice, stored.parts[Part::kData], stored.parts[Part::kScales]));
     } else {
       decoded.push_back(&slice);
       rows.push_back(slice.rows);
@@ -109,7 +106,7 @@ absl::Status ShardWriter::WriteSlices(std::span<const Slice> slices, Workspace& 
   std::vector<QuantizeItem> items;
   for (size_t i = 0; i < decoded.size(); ++i) {
     const Job& job = *decoded[i]->job;
-    if (job.action == Action::kDequantize) {
+    if (job.action != Action::kQuantize) {
       BS_RETURN_IF_ERROR(WriteValues(*decoded[i], values[i], workspace));
       continue;
     }
@@ -123,7 +120,7 @@ absl::Status ShardWriter::WriteSlices(std::span<const Slice> slices, Workspace& 
       item.maxima = {.global = {std::vector{GlobalScale(job)}}, .as_global_scale = true};
   }
   if (items.empty()) return absl::OkStatus();
-  const absl::Status status = workspace.client().QuantizeMany(items);
+  absl::Status status = workspace.client().QuantizeMany(items);
   for (size_t i = 0; i < items.size(); ++i) {
     // The server knows a NaN's place only within these rows.
     BS_RETURN_IF_ERROR(status.ok() ? WriteCodes(*encoded[i], items[i].output[Part::kData],
@@ -153,6 +150,11 @@ absl::Status ShardWriter::WriteValues(const Slice& slice, const TensorRef& value
   const Weight& weight = *rows.weight;
   const int64_t columns = weight.extent.columns;
   BS_RETURN_IF_ERROR(FiniteAmax(rows, values).status());
+  if (slice.job->action == Action::kRelayout) {
+    // The values were decoded only to refuse a NaN.
+    BS_ASSIGN_OR_RETURN(const TensorRef stored, ReadStored(rows, workspace));
+    return WriteCodes(slice, stored.parts[Part::kData], stored.parts[Part::kScales]);
+  }
   if (weight.experts == 0)
     return Put(weight.name, 2 * rows.first * columns, values.parts[Part::kData]);
   BS_ASSIGN_OR_RETURN(const TensorRef turned, Transposed(values, workspace));

@@ -13,7 +13,7 @@ absl::StatusOr<std::unique_ptr<StagedFile>> StagedFile::Create(const std::string
   const bool reserved = size == 0 ||
                         TEMP_FAILURE_RETRY(fallocate(descriptor.get(), 0, 0, size)) == 0 ||
                         errno == EOPNOTSUPP;
-  const absl::Status status =
+  absl::Status status =
       reserved ? absl::OkStatus() : SystemError(absl::StrCat("reserve ", size, " bytes for"), path);
   auto file = std::make_unique<StagedFile>(path, std::move(descriptor));
   if (!status.ok()) return status;

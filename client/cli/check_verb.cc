@@ -58,6 +58,7 @@ absl::Status Examine(const Model& model, const Model* reference, std::optional<i
     if (reference != nullptr) progress.Expect(2 * weight.elements());
   }
   CheckAgainstConfig(model, result.findings);
+  CheckWhole(model, result.findings);
   CheckSplits(model, ranks, result.findings);
   BS_RETURN_IF_ERROR(CheckGlobalScales(model, result.findings));
   Workers readers(nullptr, false);
@@ -126,8 +127,11 @@ absl::Status Check(const Flags& flags) {
     result.findings.push_back({"unreadable", path, std::string(model.status().message()),
                                "nothing more can be checked until that is mended"});
   }
-  std::ranges::stable_partition(result.findings, &Finding::fault);
-  const int64_t faults = std::ranges::count_if(result.findings, &Finding::fault);
+  Findings warnings;
+  std::ranges::remove_copy_if(result.findings, std::back_inserter(warnings), &Finding::fault);
+  std::erase_if(result.findings, std::not_fn(&Finding::fault));
+  const int64_t faults = std::ssize(result.findings);
+  result.findings.insert(result.findings.end(), warnings.begin(), warnings.end());
   if (flags.json) {
     PrintJson(result, faults == 0);
   } else if (model.ok()) {

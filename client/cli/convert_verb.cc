@@ -177,9 +177,12 @@ absl::Status Convert(const Flags& flags) {
   BS_RETURN_IF_ERROR(Within(Quoted(flags.inputs[0]), CheckReadable(findings)));
   BS_ASSIGN_OR_RETURN(Plan plan, Plan::Of(model, options));
   BS_RETURN_IF_ERROR(Within(Quoted(flags.inputs[0]), CheckKeptScales(model, plan)));
-  for (const Finding& finding : findings) {
-    if (finding.kind == "stray-shard") plan.notes.push_back(finding.ToString());
-  }
+  BS_ASSIGN_OR_RETURN(const SideFiles side_files, SideFilesOf(model.folder()));
+  for (const std::string& name : side_files.left)
+    plan.notes.push_back(Quoted(name) + " is not copied");
+  if (!model.folder().config)
+    plan.notes.emplace_back(
+        "the source has no config.json, so no loader will know the output's model");
   std::optional<Outcome> outcome;
   if (!flags.dry_run) {
     BS_ASSIGN_OR_RETURN(outcome, Run(flags, model, plan, part));

@@ -130,6 +130,30 @@ def test_a_publishers_config_without_a_skip_list():
     assert model.check()["findings"] == []
 
 
+def test_scales_that_the_config_calls_powers_of_two():
+    model = Checkpoint("fp8-block", "hf", weights_of({"a.weight": (8, 8), "b.weight": (8, 8)}))
+    model.section["scale_fmt"] = "ue8m0"
+    model.tensors["a.weight_scale_inv"][...] = 0.25
+    assert model.faults() == {("config", "b.weight_scale_inv")}
+
+
+def test_a_part_of_a_model_has_warnings_only():
+    experts = {f"l.experts.{e}.w{w}.weight": (8, 32) for e, w in ["01", "02", "11"]}
+    model = Checkpoint("nvfp4", CT, SOURCE | weights_of(experts), {"num_hidden_layers": 2})
+    model.config["vocab_size"] = 65
+    model.tensors = {name: array for name, array in model.tensors.items() if K not in name}
+    report = model.check()
+    assert report["ok"]
+    expected = {"config.json", f"{K}.weight", "l.experts.1.w2"}
+    expected |= {"lm_head.weight", "model.embed_tokens.weight"}
+    assert {finding["tensor"] for finding in report["findings"]} == expected
+    model.tensors[f"{DOWN}.weight_scale"][...] = 0
+    assert model.faults() == {("bad-scale", f"{DOWN}.weight_packed")}
+    save("model", {})
+    Path("model/config.json").unlink()
+    assert [finding["tensor"] for finding in check()["findings"]] == ["config.json", "model"]
+
+
 def test_several_formats_in_one_model():
     fp8 = Checkpoint("mxfp8", CT)
     Path("model").rename("fp8")
@@ -139,7 +163,7 @@ def test_several_formats_in_one_model():
     assert model.faults() == {("config", f"{DOWN}.weight")}
     group = fp8.section["config_groups"]["group_0"] | {"targets": ["re:.*down_proj"]}
     model.section["config_groups"]["group_1"] = group
-    assert model.faults() == {("config", "config.json")}
+    assert model.faults() == {("config-conflict", "config.json")}
     model.section["format"] = "mixed-precision"
     assert model.faults("--against", "src") == set()
     plan = json.loads(succeeds("convert", "model", "-o", "x", "--format=nvfp4", "--json"))[
@@ -151,7 +175,7 @@ def test_several_formats_in_one_model():
 def test_configs_that_disagree_with_the_tensors_or_each_other():
     model = Checkpoint("nvfp4", "modelopt")
     model.section["quant_algo"] = "NVFP4"
-    assert ("config", "hf_quant_config.json") in model.faults()
+    assert ("config-conflict", "hf_quant_config.json") in model.faults()
     del model.config["quantization_config"]
     assert model.faults() == set()
     Path("model/hf_quant_config.json").unlink()

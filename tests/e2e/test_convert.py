@@ -22,7 +22,7 @@ from checkpoints import (
     weights_of,
 )
 from conftest import blockscale, succeeds
-from ml_dtypes import bfloat16, float8_e8m0fnu
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from safetensors import safe_open
 
 LEAST_SQNR = {"fp8-block": 30, "mxfp8": 30, "mxfp4": 17, "nvfp4": 19.5}
@@ -237,6 +237,9 @@ def test_siblings_share_a_global_scale_across_shards():
         [f"{EXPERTS}.1.w1", f"{EXPERTS}.1.w3"],
         ["attn.q_a_proj", "attn.kv_a_proj_with_mqa"],
         ["attn.wq_a", "attn.wkv_a_with_mqa"],
+        ["mlp.c_fc_0", "mlp.c_fc_1"],
+        ["self.query", "self.key", "self.value"],
+        ["attention.wq", "attention.wk", "attention.wv"],
     ]
     source = weights_of({f"{module}.weight": (16, 32) for family in families for module in family})
     save("src", source, shards=3)
@@ -298,6 +301,9 @@ def test_what_is_skipped_by_default_is_listed():
         "model.layers.1.mlp.shared_expert_gate": "router",
         "model.visual.blocks.0.attn.qkv": "tower",
         "multi_modal_projector.linear_1": "tower",
+        "visual_tokenizer.layers.0.fc": "tower",
+        "mlp1.1": "tower",
+        "backbone.layers.0.mixer.dt_proj": "state-space",
         "mtp.layers.0.mlp.down_proj": "multi-token",
         "model.layers.1.linear_attn.in_proj_a": "state-space",
         "model.layers.1.odd_proj": "columns are not a multiple of 32",
@@ -356,7 +362,7 @@ def test_fused_experts_are_split():
     shapes = {f"{EXPERTS}.gate_up_proj": (3, 64, 64), f"{EXPERTS}.down_proj": (3, 64, 32)}
     source = weights_of(shapes | {f"{O_PROJ}.weight": (8, 32)})
     save("src", source, shards=2)
-    convert("src", "out", "nvfp4")
+    assert "vLLM reads these experts" in convert("src", "out", "nvfp4")["notes"][1]
     succeeds("check", "out", "--against", "src")
     output = load("out")
     gate_up, down = (source[name] for name in shapes)
@@ -377,7 +383,7 @@ def test_transposed_experts_are_refused_unless_skipped(model_type):
     assert all(same(load("out")[name], source[name]) for name in shapes)
 
 
-@pytest.mark.parametrize("shape", [(3, 96, 200), (1, 2048, 8200)], ids=["whole", "in slices"])
+@pytest.mark.parametrize("shape", [(3, 96, 200), (1, 2048, 4200)], ids=["whole", "in slices"])
 def test_gpt_oss_there_and_back(shape):
     name = f"{EXPERTS}.gate_up_proj"
     source = weights_of({name: shape, f"{name}_bias": shape[::2], f"{Q}.weight": (8, 32)})
@@ -417,3 +423,30 @@ def test_nan_is_refused_with_its_place(format):
     source["a.weight"][1050, 7] = np.nan
     save("src", source)
     assert "'a.weight' has NaN at [1050,7]" in refusal("--format", format)
+
+
+def test_a_nan_code_is_not_passed_on():
+    save("src", weights_of({"a.weight": (8, 64)}))
+    convert("src", "a", "mxfp8")
+    tensors = load("a")
+    tensors["a.weight"].view("u1")[3, 40] = 0x7F
+    save("a", tensors, config_of("a"))
+    for target in [["--format=bf16"], ["--format=mxfp4"], ["--format=mxfp8", "--layout=hf"]]:
+        assert "'a.weight' decodes to NaN at [3,40]" in refusal(*target, source="a")
+
+
+def test_fused_experts_in_fp8_are_never_copied_as_they_are():
+    codes = weights_of({f"{EXPERTS}.down_proj": (2, 128, 128)}, float8_e4m3fn)
+    scales = {f"{EXPERTS}.down_proj_scale_inv": np.ones((2, 1, 1), np.float32)}
+    section = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    save("src", llama(layers=1) | codes | scales, {"quantization_config": section})
+    assert "cannot decode" in refusal("--format", "nvfp4", "--skip", "experts")
+    assert f"fault: '{EXPERTS}.down_proj'" in blockscale("check", "src").stdout
+
+
+def test_the_skip_list_has_the_names_that_transformers_loads_under():
+    save("src", weights_of({f"language_model.model.0.{x}.weight": (8, 32) for x in "ab"}))
+    Path("src/config.json").unlink()
+    assert "no config.json" in convert("src", "out", "mxfp4", CT, "--skip", "b")["notes"][0]
+    listed = set(config_of("out")["quantization_config"]["ignore"])
+    assert {"language_model.model.0.b", "model.language_model.0.b", "proj_out"} <= listed

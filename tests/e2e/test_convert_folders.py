@@ -52,14 +52,35 @@ def test_a_hub_cache_gives_plain_files_and_leaves_other_weights_behind(expected)
         Path("src", blob.name).symlink_to(f"../blobs/{blob.name}")
     for name in ["original/a.pth", "original/params.json", ".git/HEAD", "pytorch_model.bin"]:
         Path("src", name).write_text("x")
-    Path("src/templates/tools.jinja").write_text("t")
+
     shutil.copy(f"blobs/{SHARD}", "src/consolidated.safetensors")
-    assert "consolidated.safetensors" in succeeds(*COMMAND)
-    assert files_of("out") == expected | {"templates/tools.jinja": b"t"}
+    needed = {"modules.json": b'[{"path": "2_Dense"}]', "2_Dense/model.safetensors": b"d"}
+    needed |= {"spk_dict.pt": b"v", "templates/tools.jinja": b"t"}
+    Path("src/2_Dense").mkdir()
+    for name, content in (needed | {"params.json": b"{}"}).items():
+        Path("src", name).write_bytes(content)
+    summary = succeeds(*COMMAND)
+    for name in ["consolidated.safetensors", "params.json", "original", "pytorch_model.bin"]:
+        assert f"'{name}' is not copied" in summary
+    assert files_of("out") == expected | needed
     assert not any(path.is_symlink() for path in Path("out").rglob("*"))
     assert "link into the output" in fails(
         "convert", "src", "-o", "blobs", "--format=mxfp8", "--force"
     )
+
+
+def test_a_link_through_the_output_is_refused(expected):
+    Path("out").mkdir()
+    Path("src", SHARD).rename("blob")
+    Path("out", SHARD).symlink_to("../blob")
+    Path("src", SHARD).symlink_to(f"../out/{SHARD}")
+    assert "link into the output" in fails(*COMMAND, "--force")
+
+
+def test_force_does_not_mix_two_models(expected):
+    succeeds(*COMMAND)
+    Path("out/chat_template.jinja").write_text("of another model")
+    assert "chat_template.jinja' is not the source's" in fails(*COMMAND, "--force")
 
 
 def test_a_config_as_python_or_windows_writes_it():
@@ -137,7 +158,7 @@ def test_the_source_is_never_the_output(expected):
 
 def test_only_force_replaces_a_model_and_only_with_a_whole_one(expected):
     Path("out").mkdir()
-    Path("out/notes.txt").write_text("mine")
+    Path("out/model_lora.safetensors").write_text("mine")
     succeeds(*COMMAND, "--layout", "modelopt", "--shard-bytes", 100_000)
     old = files_of("out")
     assert "pass --force" in fails(*COMMAND)
@@ -146,7 +167,7 @@ def test_only_force_replaces_a_model_and_only_with_a_whole_one(expected):
     assert old.items() <= files_of("out").items()
     assert "pass --force" in fails(*COMMAND, "--part", "2/2")
     succeeds(*COMMAND, "--force", "--part", "2/2")
-    assert files_of("out") == expected | {"notes.txt": b"mine"}
+    assert files_of("out") == expected | {"model_lora.safetensors": b"mine"}
 
 
 @pytest.mark.parametrize("count", [2, 5])
@@ -168,6 +189,8 @@ def test_workers_in_turn(expected):
     assert "unfinished conversion" in fails("check", "out")
     assert "other options" in fails(*COMMAND, "--part", "2/3", "--like", "te")
     succeeds(*COMMAND, "--part", "2/3")
+    assert json.loads(succeeds(*COMMAND, "--part", "2/3", "--json"))["complete"]
+    assert "pass --force" in fails(*COMMAND, "--part", "2/3", "--like", "te")
     assert files_of("out") == expected
 
 
@@ -197,7 +220,7 @@ def test_a_stop_while_the_files_move_out_is_resumed(expected):
 
 
 def test_a_killed_run_resumes():
-    save("src", llama(layers=20))
+    save("src", llama(hidden=32, kv=32, inner=32, layers=8))
     command = [*COMMAND, "--shard-bytes", "1"]
     succeeds(*command)
     expected, source = files_of("out"), files_of("src")
@@ -215,7 +238,7 @@ def test_a_killed_run_resumes():
     os.close(writer)
     assert not looks_complete()
     report = json.loads(succeeds(*command, "--json"))
-    assert report["shards_reused"] >= 5 and report["shards_written"] >= 100
+    assert report["shards_reused"] >= 5 and report["shards_written"] >= 30
     assert (files_of("out"), files_of("src")) == (expected, source)
 
 
@@ -258,7 +281,7 @@ def test_a_full_disk_is_resumed(expected):
 def test_progress_has_the_time_left(expected, server):
     assert f"s left: {SHARD}" in blockscale(*COMMAND).stderr
     # A terminal gets one line, drawn again; a stopped server makes the run long enough for it.
-    save("src", weights_of({f"l.{i}.weight": (8, 32) for i in range(300)}))
+    save("src", weights_of({f"l.{i}.weight": (8, 32) for i in range(100)}))
     reader, terminal = pty.openpty()
     flags = ["--force", "--shard-bytes", "1", "--server", server.address]
     with start(*COMMAND, *flags, stderr=terminal) as process:
@@ -275,4 +298,4 @@ def test_progress_has_the_time_left(expected, server):
                 shown += chunk
     os.close(reader)
     assert b" s left: 'l." in shown and b"\n" not in shown
-    assert len(load("out")) == 900
+    assert len(load("out")) == 300

@@ -48,6 +48,7 @@ void Fuzz(const std::string& input) {
   const absl::StatusOr<Model> model = Model::Of(std::move(folder), findings);
   if (!model.ok()) return;
   CheckAgainstConfig(*model, findings);
+  CheckWhole(*model, findings);
   CheckSplits(*model, 1 + input.size() % 8, findings);
 
   const size_t choice = input.size() % (AllSchemes().size() + 1);
