@@ -3,7 +3,6 @@
 import json
 import socket
 import ssl
-import time
 from pathlib import Path
 
 from certificates import identity, issue
@@ -39,9 +38,10 @@ def test_draining_finishes_calls_and_tells_the_probes(rig):
     probe = Stock(json.loads(server.log.read_text().splitlines()[-1])["health"])
     idle = socket.create_connection(("127.0.0.1", int(server.address.split(":")[1])))
     stock = Stock(server.address)
-    calls = [stock.start("Quantize", encode("Quantize", **quantizing(100))) for _ in range(50)]
-    eventually(lambda: server.metric("queued_requests") + server.metric("requests_total") >= 49)
-    time.sleep(0.1)
+    calls = [stock.start("Quantize", encode("Quantize", **quantizing(100))) for _ in range(100)]
+    # The counter is read first, so a call that ends meanwhile is missed and not counted twice.
+    parts = ["requests_total", "in_flight_requests", "queued_requests"]
+    eventually(lambda: sum(map(server.metric, parts)) == 100)
     server.process.terminate()
     eventually(lambda: probe.health("blockscale.v1.Blockscale") == "NOT_SERVING")
     assert probe.health() == "SERVING"
