@@ -26,3 +26,8 @@ target_link_libraries(blockscale PRIVATE
   blockscale_checkpoint absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 add_subdirectory(load)
+
+# These parse flags and print reports; optimising that further would only slow the build.
+foreach(program blockscale blockscale-load)
+  target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
