@@ -4,6 +4,8 @@
 #include <netinet/tcp.h>
 #include <sys/stat.h>
 
+#include <optional>
+
 #include "absl/strings/numbers.h"
 #include "kernels/format/portable.h"
 #include "proto/region_socket.h"

@@ -2,11 +2,9 @@
 add_library(blockscale_load_stage histogram.cc stage.cc)
 target_link_libraries(blockscale_load_stage PUBLIC blockscale_format Threads::Threads)
 
-# These run once, so optimising them further would only slow the build.
-set(cold_sources chart.cc command_line.cc flags.cc html_report.cc job.cc json_report.cc main.cc report.cc)
-set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -O1)
-
-add_executable(blockscale-load ${cold_sources} memory.cc product_check.cc samples.cc workload.cc)
+add_executable(blockscale-load
+  chart.cc command_line.cc flags.cc html_report.cc job.cc json_report.cc main.cc memory.cc
+  product_check.cc report.cc samples.cc workload.cc)
 target_link_libraries(blockscale-load PRIVATE
   blockscale_client blockscale_devices blockscale_files blockscale_load_stage
   absl::str_format absl::time CLI11::CLI11 nlohmann_json::nlohmann_json)
