@@ -21,6 +21,7 @@ struct ScaleContext {
   float inverse_max;  // 1 / element.max
   float amax_epsilon;
   float overflow_factor;
+  uint32_t half_step;  // MX: what `even` adds to the bits of a maximum.
   DType input_dtype;
   bool pow2_scales;
   bool poison;
@@ -75,6 +76,9 @@ BS_INLINE ScaleContext MakeScaleContext(const Recipe& recipe, DType input_dtype,
   context.inverse_max = 1 / context.element.max;
   context.amax_epsilon = recipe.amax_epsilon;
   context.overflow_factor = LargestFinite(input_dtype);
+  // compressed-tensors rounds to FP4's one mantissa bit, whatever the element.
+  const int kept = recipe.like == Peer::kCompressedTensors ? 1 : context.element.mantissa_bits;
+  context.half_step = 1U << (22 - kept);
   context.input_dtype = input_dtype;
   context.pow2_scales = recipe.pow2_scales;
   context.poison = recipe.non_finite == NonFiniteRule::kPoisonBlock;
@@ -92,8 +96,7 @@ BS_INLINE BlockScale MxScale(const ScaleContext& context, float amax) {
     const uint32_t ratio = BitsOf(FloatOf(bits) * context.inverse_max);
     byte = ratio <= 0x400000 ? 0 : (ratio + 0x7FFFFF) >> 23;
   } else {
-    const uint32_t half_step = 1U << (22 - context.element.mantissa_bits);
-    const uint32_t exponent = (bits + (kRule == ScaleRule::kMxFloor ? 0 : half_step)) >> 23;
+    const uint32_t exponent = (bits + (kRule == ScaleRule::kMxFloor ? 0 : context.half_step)) >> 23;
     byte = Larger(static_cast<int>(exponent) - context.element.max_exponent, 0);
     byte = exponent == 255 ? 255 : byte;
     if constexpr (kRule == ScaleRule::kMxEvenRocm) byte = bits == 0 ? 127 : byte;

@@ -53,6 +53,15 @@ TEST(Exhaustive, EveryCodeDecodesUnderEveryScaleAsTheReferenceDoes) {
   }
 }
 
+TEST(Mxfp8, CompressedTensorsRaisesTheScaleFromOneAndThreeQuarters) {
+  for (const auto& [amax, byte] : {std::pair{446.0F, 127}, {448.0F, 128}}) {
+    const HostTensor input = TensorOf(DType::kBf16, {1, 32}, std::vector(32, amax));
+    const Recipe recipe = RecipeOf("format=mxfp8 like=compressed-tensors");
+    const HostQuantized output = Must(HostOperations(DeviceUnderTest()).Quantize(input, recipe));
+    EXPECT_EQ(output.parts[Part::kScales][0], byte);
+  }
+}
+
 HostTensor RoundTrip(const HostTensor& input, const std::string& recipe,
                      Direction direction = Direction::kRowwise) {
   const HostOperations device(DeviceUnderTest());

@@ -153,7 +153,7 @@ def test_llm_compressor_without_data(tmp_path, scheme, format):
     blockscale("convert", source, "-o", tmp_path / "ours", "--format", format, "--layout", CT)
     ours, expected = tensors_of(tmp_path / "ours"), tensors_of(theirs)
     assert {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in expected.items()}
-    for name in ours if format.endswith("fp4") else []:
+    for name in ours if format != "fp8-block" else []:
         assert ours[name].dtype == expected[name].dtype
         assert torch.equal(ours[name].view(torch.uint8), expected[name].view(torch.uint8)), name
 
