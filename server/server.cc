@@ -47,10 +47,11 @@ class GrpcServer : public Server {
     authenticator_.RefreshTokens();
     open_calls_.CancelStalled(environment_.limits.transfer_timeout);
     api_->KeepAwake();
-    // The heap keeps what a burst of calls left, until they stop.
-    const int64_t calls = metrics_.calls();
-    const bool idle = calls == std::exchange(calls_at_last_tidy_, calls);
-    if (idle && calls != std::exchange(calls_at_last_trim_, calls)) malloc_trim(0);
+    // The heap keeps what calls and expired tensors left, until nothing more happens.
+    const Activity now{metrics_.calls(), environment_.store.used_bytes(),
+                       admission_->counts().bytes};
+    const bool idle = now == std::exchange(at_last_tidy_, now);
+    if (idle && now != std::exchange(at_last_trim_, now)) malloc_trim(0);
   }
 
   void Drain(std::chrono::duration<double> grace) override {
@@ -63,6 +64,8 @@ class GrpcServer : public Server {
   }
 
  private:
+  using Activity = std::array<int64_t, 3>;
+
   absl::Status ServeRegions(const std::string& name) {
     if (name == "off") return absl::OkStatus();
     return environment_.regions.Listen(name == "auto" ? "@blockscale-" + RandomHex(16) : name);
@@ -111,8 +114,8 @@ class GrpcServer : public Server {
   std::string address_;
   std::string metrics_address_ = "off";
   std::string health_address_ = "off";
-  int64_t calls_at_last_tidy_ = 0;
-  int64_t calls_at_last_trim_ = 0;
+  Activity at_last_tidy_{};
+  Activity at_last_trim_{};
 };
 
 }  // namespace

@@ -63,7 +63,7 @@ def soak(rig, server, duration):
     return f"{result['requests']} verified requests, {rounds} rounds of misbehaviour"
 
 
-def test_memory_descriptors_and_handles_return_to_their_baseline(rig):
+def test_memory_descriptors_and_handles_return_to_their_baseline(rig, monkeypatch):
     def descriptors():
         return len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
@@ -71,15 +71,18 @@ def test_memory_descriptors_and_handles_return_to_their_baseline(rig):
         """Without the idle staging buffers, which have a bound of their own."""
         return server.metric("heap_bytes") - server.metric("memory_bytes", pool="staging")
 
+    # Blocks in a thread's cache would count as in use.
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
     Path("mix").write_text(WORKLOAD)
     server = rig.server("--resident-ttl-seconds", str(seconds(8, 30)))
     files, before, resident = descriptors(), memory(), server.status("RssAnon")
     summary = soak(rig, server, seconds(2, 1200 if rig.plain else 120))
+    print(summary)
     eventually(lambda: descriptors() <= files)
+    print(f"descriptors {files} to {descriptors()}; heap {before} to {memory()}")
     assert server.metric("memory_bytes", pool="staging") <= 64 << 20
     # The sanitizers keep freed memory, and check for leaks at exit.
     if rig.plain:
         eventually(lambda: memory() < before + (4 << 20))
         eventually(lambda: server.status("RssAnon") < resident + (128 << 20))
-    print(f"{summary}; descriptors {files} to {descriptors()}; heap {before} to {memory()}")
     print(f"anonymous memory {resident} to {server.status('RssAnon')}")
