@@ -24,10 +24,10 @@ class MemoryPool::Shelf {
   void* Take(int64_t size) {
     const std::scoped_lock lock(mutex_);
     // The last one returned, which is the likeliest to be in cache.
-    auto found = idle_.upper_bound(size);
-    if (found == idle_.begin() || (--found)->first != size) return nullptr;
+    const auto [first, end] = idle_.equal_range(size);
+    if (first == end) return nullptr;
     idle_bytes_ -= size;
-    return idle_.extract(found).mapped();
+    return idle_.extract(std::prev(end)).mapped();
   }
 
   void Return(void* memory, int64_t size) {

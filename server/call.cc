@@ -123,7 +123,7 @@ class Call : public Reactor, public Job {
   }
 
   // For what Admission has said.
-  const absl::Status& WithHint(const absl::Status& status) {
+  absl::Status WithHint(absl::Status status) {
     if (absl::IsResourceExhausted(status)) {
       context_.AddTrailingMetadata(kRetryTrailer,
                                    absl::StrCat(services_.admission.RetryHint().count()));

@@ -63,7 +63,7 @@ class FakeDevice : public Backend {
       if (allocations_ % 2 == 0) throw std::bad_alloc();
       return absl::ResourceExhaustedError("fake: out of memory");
     }
-    BS_ASSIGN_OR_RETURN(const Buffer memory, host_->Allocate(bytes));
+    BS_ASSIGN_OR_RETURN(Buffer memory, host_->Allocate(bytes));
     std::fill_n(memory.get(), bytes, 0xA5);
     return memory;
   }
