@@ -113,6 +113,11 @@ bool Admission::TooLate(const Job& job, double work_ahead) const {
   return needed > job.deadline - std::chrono::system_clock::now();
 }
 
+absl::Status Admission::CheckDeadline(const Job& job) const {
+  if (!TooLate(job, large_.queue.WorkAhead(job))) return absl::OkStatus();
+  return Busy("the queue is too long for the call's deadline");
+}
+
 absl::Status Admission::Enter(Job& job, int64_t request_bytes) {
   std::vector<Job*> displaced;
   const auto refuse = Refusing(displaced);
@@ -120,7 +125,12 @@ absl::Status Admission::Enter(Job& job, int64_t request_bytes) {
   job.share = &shares_[job.client];
   ++job.share->calls;
   const bool small = request_bytes <= limits_.small_call_bytes;
-  if (!small) BS_RETURN_IF_ERROR(FindPlace(large_, job, displaced));
+  if (!small) {
+    // Unread, a call is taken to be like those that its client has waiting.
+    job.work = large_.queue.MeanWorkOf(*job.share);
+    if (job.work > 0) BS_RETURN_IF_ERROR(CheckDeadline(job));
+    BS_RETURN_IF_ERROR(FindPlace(large_, job, displaced));
+  }
   return FindBytes(job, kCallBytes + 2 * request_bytes, small, displaced);
 }
 
@@ -132,8 +142,7 @@ absl::Status Admission::Submit(Job& job, const Demand& demand) {
   const auto refuse = Refusing(displaced);
   Lock lock(mutex_);
   job.work = demand.work + kCallBytes;
-  if (!small && TooLate(job, large_.queue.WorkAhead(job)))
-    return Busy("the queue is too long for the call's deadline");
+  if (!small) BS_RETURN_IF_ERROR(CheckDeadline(job));
   BS_RETURN_IF_ERROR(FindPlace(lane, job, displaced));
   BS_RETURN_IF_ERROR(FindBytes(job, kCallBytes + demand.bytes, small, displaced));
 

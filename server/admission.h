@@ -67,6 +67,7 @@ class Admission {
   bool Full(const Lane& lane) const;
   // Whether the job would end after its deadline, if `work_ahead` ran first.
   bool TooLate(const Job& job, double work_ahead) const;
+  absl::Status CheckDeadline(const Job& job) const;
 
   Backend& backend_;
   const Limits limits_;

@@ -41,6 +41,12 @@ int64_t FairQueue::SizeOf(const Share& share) const {
   return found == lines_.end() ? 0 : std::ssize(found->second.jobs);
 }
 
+double FairQueue::MeanWorkOf(const Share& share) const {
+  const auto found = lines_.find(&share);
+  if (found == lines_.end()) return 0;
+  return found->second.work / static_cast<double>(found->second.jobs.size());
+}
+
 double FairQueue::WorkAhead(const Job& job) const {
   const auto own = lines_.find(job.share);
   const double own_work = own == lines_.end() ? 0 : own->second.work;

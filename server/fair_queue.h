@@ -46,6 +46,8 @@ class FairQueue {
 
   int64_t size() const { return size_; }
   int64_t SizeOf(const Share& share) const;
+  // 0 if the client has no job here.
+  double MeanWorkOf(const Share& share) const;
   // The work that would run before this job if it were pushed now.
   double WorkAhead(const Job& job) const;
   // The newest job of the client for which `weight` is greatest, or null if there is none.

@@ -21,11 +21,8 @@ class Stage {
   }
 
   StageResult Run(const Watcher& watch) {
-    std::vector<std::jthread> workers;
     std::unique_lock lock(mutex_);
-    for (; working_ < result_.plan.concurrency; ++working_) {
-      workers.emplace_back(&Stage::Work, this, working_);
-    }
+    AddWorkers();
     start_ = Clock::now();
     end_ = result_.plan.duration;
     while (
@@ -55,6 +52,14 @@ class Stage {
     return open() ? schedule_.next_due() < end_ && Elapsed() < end_ + kLate : Elapsed() < end_;
   }
 
+  // An open loop adds them as they are needed: a thousand sleeping threads make each wake-up slow.
+  void AddWorkers() {
+    constexpr int kSpare = 16;
+    const int most = result_.plan.concurrency;
+    for (; std::ssize(workers_) < (open() ? std::min(most, sending_ + kSpare) : most); ++working_)
+      workers_.emplace_back(&Stage::Work, this, static_cast<int>(workers_.size()));
+  }
+
   void Work(int worker) {
     prctl(PR_SET_TIMERSLACK, 1);  // Or each wait may run 50 us over, which would count as latency.
     std::unique_lock lock(mutex_);
@@ -63,9 +68,12 @@ class Stage {
       const Clock::time_point due =
           start_ + std::chrono::duration_cast<Clock::duration>(request.due);
       if (open() && cut_short_.wait_until(lock, due, [&] { return request.due >= end_; })) break;
+      ++sending_;
+      AddWorkers();
       lock.unlock();
       const Outcome outcome = send_(worker, request);
       lock.lock();
+      --sending_;
       Record(request.job, outcome, open() ? due : outcome.sent);
     }
     if (--working_ == 0) finished_.notify_one();
@@ -88,6 +96,8 @@ class Stage {
   Clock::time_point start_;
   Seconds end_{};
   int working_ = 0;
+  int sending_ = 0;
+  std::vector<std::jthread> workers_;
 };
 
 }  // namespace

@@ -112,6 +112,14 @@ TEST_F(Fairness, ACallThatWouldMissItsDeadlineIsRefusedAtOnce) {
   takes_ = {};
   for (int i = 0; i < 500; ++i) Must(Submit("a"));
   EXPECT_THAT(Submit("a", {0, 1e6}, std::chrono::seconds(5)), Refused(kBusy, "deadline"));
+  // One of declared size is refused unread, unless its client has nothing waiting.
+  for (const std::string client : {"a", "b"}) {
+    Task unread;
+    unread.client = client;
+    unread.deadline = std::chrono::system_clock::now() + std::chrono::seconds(5);
+    EXPECT_EQ(admission_->Enter(unread, 1 << 20).ok(), client == "b");
+    admission_->Leave(unread);
+  }
   EXPECT_GT(admission_->RetryHint().count(), 50);
   RunAll();
 }
