@@ -1,6 +1,7 @@
 """Goodput at five times capacity, as a share of the peak: overload.py [SERVER FLAG ...]"""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -8,42 +9,63 @@ from pathlib import Path
 from typing import Any
 
 BIN = Path(__file__).resolve().parents[1] / "build/bin"
-GEMM = "--op gemm --shape 128x4096x4096 --duration 6s"
+# Each is a GEMM's shape and its deadline.
+CASES = [("128x4096x4096", "1s"), ("128x4096x4096", "200ms"), ("64x2048x2048", "1s")]
 # Enough requests in flight that the server, and not the generator, turns them away.
-OVERLOAD = "--concurrency 1024 --no-retry-when-busy --max-error-rate 1 --timeout 1s"
+OVERLOAD = "--concurrency 1024 --no-retry-when-busy --max-error-rate 1"
+ROUNDS = 5
 TARGET = 0.9
 
 
-def load(address: str, flags: str) -> dict[str, Any]:
-    command = [str(BIN / "blockscale-load"), "--server", address, "--json", *flags.split()]
-    report: dict[str, Any] = json.loads(subprocess.check_output(command))
+def on_cores(cores: list[int], program: str) -> list[str]:
+    return ["taskset", "--cpu-list", ",".join(map(str, cores)), str(BIN / program)]
+
+
+def load(generator: list[str], flags: str) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(subprocess.check_output([*generator, *flags.split()]))
     return report
 
 
-def share_of_peak(address: str) -> float:
-    peak = max(stage["goodput"] for stage in load(address, f"{GEMM} --concurrency 2,8")["stages"])
-    report = load(address, f"{GEMM} {OVERLOAD} --rate {5 * peak}")
+def share_of_peak(gemm: list[str], deadline: str) -> float:
+    peak = max(stage["goodput"] for stage in load(gemm, "--concurrency 2,8")["stages"])
+    report = load(gemm, f"{OVERLOAD} --timeout {deadline} --rate {5 * peak}")
     stage = report["stages"][0]
     print(
-        f"peak {peak:.0f}/s; {report['requests']} sent and {stage['unsent']} unsent;",
+        f"  peak {peak:.0f}/s; {report['requests']} sent and {stage['unsent']} unsent;",
         f"goodput {stage['goodput']:.0f}/s; errors {report['errors_by_code']}",
     )
     return float(stage["goodput"] / peak)
 
 
-def main() -> None:
-    command = [str(BIN / "blockscale-server"), "--listen=127.0.0.1:0", "--metrics-listen=off"]
+def measure(placing: str, server_cores: list[int], generator_cores: list[int]) -> None:
+    command = on_cores(server_cores, "blockscale-server")
+    command += ["--listen=127.0.0.1:0", "--metrics-listen=off", *sys.argv[1:]]
     with subprocess.Popen(
-        [*command, *sys.argv[1:]], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as server:
         assert server.stdout is not None
         try:
-            address = server.stdout.readline().split()[2]
-            load(address, f"{GEMM} --verify --requests 4")
-            share = statistics.median(share_of_peak(address) for _ in range(3))
+            generator = on_cores(generator_cores, "blockscale-load")
+            generator += ["--server", server.stdout.readline().split()[2], "--json", "--op=gemm"]
+            for shape, deadline in CASES:
+                gemm = [*generator, "--shape", shape, "--duration=6s"]
+                load(gemm, "--verify --requests 4")
+                shares = [share_of_peak(gemm, deadline) for _ in range(ROUNDS)]
+                share = statistics.median(shares)
+                print(
+                    f"{shape} within {deadline}, {placing}: {share:.2f} of the peak",
+                    f"({min(shares):.2f} to {max(shares):.2f}; target {TARGET}):",
+                    "met" if share >= TARGET else "missed",
+                )
         finally:
             server.terminate()
-    print(f"{share:.2f} of the peak (target {TARGET}): {'met' if share >= TARGET else 'missed'}")
+
+
+def main() -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    measure("cores shared", cores, cores)
+    if half := len(cores) // 2:
+        measure("cores apart", cores[:half], cores[half:])
 
 
 if __name__ == "__main__":

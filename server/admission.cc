@@ -105,16 +105,23 @@ absl::Status Admission::FindPlace(Lane& lane, const Job& job, std::vector<Job*>&
 }
 
 bool Admission::TooLate(const Job& job, double work_ahead) const {
-  // Estimates are rough, so they turn calls away only while others wait to take their place.
-  if (large_.queue.size() < 2 * limits_.workers || recent_work_ == 0) return false;
+  // Estimates are rough, so they turn calls away only while the server is evidently overloaded.
+  const auto now = std::chrono::system_clock::now();
+  const int64_t others = large_.running + large_.queue.size();
+  const bool overloaded = large_.queue.size() >= 2 * limits_.workers ||
+                          (others > 0 && now - last_too_late_ < std::chrono::seconds(1));
+  if (!overloaded || recent_work_ == 0) return false;
+  // Calls that run together share the device.
+  const auto together = static_cast<double>(Smaller<int64_t>(others + 1, limits_.workers));
   constexpr double kMargin = 1.5;
-  const Seconds needed(kMargin * (work_ahead / limits_.workers + job.work) * recent_seconds_ /
+  const Seconds needed(kMargin * (work_ahead + together * job.work) * recent_seconds_ /
                        recent_work_);
-  return needed > job.deadline - std::chrono::system_clock::now();
+  return needed > job.deadline - now;
 }
 
-absl::Status Admission::CheckDeadline(const Job& job) const {
+absl::Status Admission::CheckDeadline(const Job& job) {
   if (!TooLate(job, large_.queue.WorkAhead(job))) return absl::OkStatus();
+  last_too_late_ = std::chrono::system_clock::now();
   return Busy("the queue is too long for the call's deadline");
 }
 
@@ -165,17 +172,23 @@ absl::Status Admission::Submit(Job& job, const Demand& demand) {
   return absl::OkStatus();
 }
 
+void Admission::NoteIfLate(const Job& job) {
+  const auto now = std::chrono::system_clock::now();
+  if (now + kDeadlineRounding >= job.deadline) last_too_late_ = now;
+}
+
 void Admission::Run(Lock& lock, Lane& lane, Job& job, Stream& stream) {
-  ++lane.running;
+  const int64_t running_at_start = ++lane.running;
   lock.unlock();
   const auto start = std::chrono::steady_clock::now();
   job.Work(stream);
   const Seconds took = std::chrono::steady_clock::now() - start;
   lock.lock();
-  --lane.running;
+  const double together = static_cast<double>(running_at_start + lane.running--) / 2;
   if (&lane == &small_) return;
+  NoteIfLate(job);
   constexpr double kWeight = 1.0 / 32;
-  recent_seconds_ += kWeight * (took.count() - recent_seconds_);
+  recent_seconds_ += kWeight * (took.count() / together - recent_seconds_);
   recent_work_ += kWeight * (job.work - recent_work_);
 }
 
@@ -186,7 +199,7 @@ void Admission::Serve(Lane& lane, Stream& stream) {
         lock, [&] { return lane.queue.size() == 0 ? stopping_ : lane.running < limits_.workers; });
     if (lane.queue.size() == 0) return;
     Job& job = lane.queue.Pop();
-    const bool late = &lane == &large_ && TooLate(job, 0);
+    const bool late = &lane == &large_ && lane.queue.size() != 0 && TooLate(job, 0);
     if (!late) Run(lock, lane, job, stream);
     if (stopping_) lane.changed.notify_all();
     lock.unlock();
@@ -200,7 +213,9 @@ void Admission::Serve(Lane& lane, Stream& stream) {
 
 bool Admission::Withdraw(Job& job) {
   const std::scoped_lock lock(mutex_);
-  return large_.queue.Remove(job) || small_.queue.Remove(job);
+  if (!large_.queue.Remove(job)) return small_.queue.Remove(job);
+  NoteIfLate(job);
+  return true;
 }
 
 void Admission::Leave(Job& job) {
@@ -213,8 +228,7 @@ void Admission::Leave(Job& job) {
 std::chrono::milliseconds Admission::RetryHint() const {
   const std::scoped_lock lock(mutex_);
   // A quarter of the queue's length: by then there is room, and the workers have not run dry.
-  const double seconds =
-      recent_seconds_ * static_cast<double>(large_.queue.size()) / limits_.workers / 4;
+  const double seconds = recent_seconds_ * static_cast<double>(large_.queue.size()) / 4;
   return std::chrono::milliseconds(static_cast<int>(std::clamp(1000 * seconds, 5.0, 1000.0)));
 }
 

@@ -11,6 +11,9 @@
 
 namespace blockscale::server {
 
+// A client cancels at its deadline, which gRPC has rounded up on the way here.
+inline constexpr std::chrono::milliseconds kDeadlineRounding(20);
+
 // What a planned call asks for.
 struct Demand {
   int64_t bytes = 0;
@@ -67,7 +70,8 @@ class Admission {
   bool Full(const Lane& lane) const;
   // Whether the job would end after its deadline, if `work_ahead` ran first.
   bool TooLate(const Job& job, double work_ahead) const;
-  absl::Status CheckDeadline(const Job& job) const;
+  absl::Status CheckDeadline(const Job& job);
+  void NoteIfLate(const Job& job);
 
   Backend& backend_;
   const Limits limits_;
@@ -76,9 +80,11 @@ class Admission {
   Lane large_;
   Lane small_;
   int64_t bytes_ = 0;
-  // Moving averages over the large lane's jobs.
+  // Moving averages over the large lane's jobs. The time is a job's share of the device's.
   double recent_seconds_ = 0;
   double recent_work_ = 0;
+  // When one of them last missed its deadline, or was refused because it would.
+  std::chrono::system_clock::time_point last_too_late_;
   bool band_on_caller_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;

@@ -145,9 +145,7 @@ class Call : public Reactor, public Job {
   }
 
   absl::Status WhyCancelled() const {
-    // A client cancels at its deadline, which gRPC has rounded up on the way here.
-    constexpr std::chrono::milliseconds kRounding(20);
-    if (std::chrono::system_clock::now() + kRounding >= deadline) {
+    if (std::chrono::system_clock::now() + kDeadlineRounding >= deadline) {
       return absl::DeadlineExceededError("the call's deadline passed");
     }
     return absl::CancelledError("the call was cancelled");

@@ -124,6 +124,27 @@ TEST_F(Fairness, ACallThatWouldMissItsDeadlineIsRefusedAtOnce) {
   RunAll();
 }
 
+TEST_F(Fairness, AfterOneMissAShortQueueRefusesTheSame) {
+  takes_ = std::chrono::milliseconds(20);
+  Start({});
+  RunAll();
+  open_ = {};
+  gate_ = open_.get_future();
+  const Demand endless{0, 1e15};
+  Must(Submit("a"));
+  while (admission_->counts().queued != 0) std::this_thread::yield();
+  Must(Submit("b", endless, {}));
+  Task& late = tasks_.back();
+  ASSERT_TRUE(admission_->Withdraw(late));
+  late.Done();
+  EXPECT_THAT(Submit("b", endless), Refused(kBusy, "deadline"));
+  Must(Submit("c"));
+  EXPECT_EQ(RunAll(), "-ac");
+  // An idle server tries whatever it is given.
+  Must(Submit("b", endless));
+  Must(tasks_.back().result.get());
+}
+
 TEST(MemoryLimit, IsTheLeastOfTheCgroupsAboveTheProcess) {
   const std::filesystem::path root = testing::TempDir() + absl::StrCat("cgroup-", getpid());
   const auto write = [&](const std::filesystem::path& path, const char* text) {

@@ -17,7 +17,8 @@ def test_an_open_loop_at_five_times_capacity_is_only_refused(rig, job):
     peak = clean(rig.load(server.address, f"{job} --concurrency 4 --duration 0.5s"))
     flags = f"--rate {5 * peak['stages'][0]['goodput']} --concurrency 64 --timeout 20s --verify"
     flags += f" --duration {seconds(1, 60)}s --no-retry-when-busy --max-error-rate 1"
-    assert set(report(rig.load(server.address, f"{job} {flags}"))["errors_by_code"]) <= REFUSALS
+    errors = report(rig.load(server.address, f"{job} {flags}"))["errors_by_code"]
+    assert errors and set(errors) <= REFUSALS
     await_idle(server)
     assert not rig.plain or server.status("VmHWM") < LIMIT
 
