@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/tiles.h"
 #include "kernels/host_backend.h"
@@ -47,11 +48,22 @@ absl::Status Merge(Stream& stream, const MergeArgs& args) {
                      TileOrder::kAcrossFirst, merge_tile);
 }
 
+class CpuBackend : public HostBackend {
+ public:
+  using HostBackend::HostBackend;
+
+  std::map<std::string, int64_t> MemoryByPool() const override {
+    std::map<std::string, int64_t> pools = HostBackend::MemoryByPool();
+    pools["panels"] = gemm_panel_bytes;
+    return pools;
+  }
+};
+
 }  // namespace
 }  // namespace cpu
 
 std::unique_ptr<Backend> NewCpuBackend() {
-  auto backend = std::make_unique<HostBackend>(
+  auto backend = std::make_unique<cpu::CpuBackend>(
       "cpu", absl::StrCat("CPU, ", tbb::info::default_concurrency(), " threads"));
   cpu::AddQuantizeKernels(*backend);
   cpu::AddDequantizeKernels(*backend);

@@ -2,6 +2,7 @@
 #include <tbb/info.h>
 
 #include "hwy/aligned_allocator.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/tiles.h"
 
@@ -39,9 +40,16 @@ Extent TileOf(const GemmGroup& group, int64_t wanted_tiles) {
 // Too large for a stack, and worth keeping warm.
 template <typename Multiplier>
 Multiplier& OfThisThread() {
-  thread_local const auto multiplier = hwy::MakeUniqueAligned<Multiplier>();
-  if (multiplier == nullptr) throw std::bad_alloc();
-  return *multiplier;
+  struct Counted {
+    Counted() {
+      if (multiplier == nullptr) throw std::bad_alloc();
+      gemm_panel_bytes += sizeof(Multiplier);
+    }
+    ~Counted() { gemm_panel_bytes -= sizeof(Multiplier); }
+    hwy::AlignedUniquePtr<Multiplier> multiplier = hwy::MakeUniqueAligned<Multiplier>();
+  };
+  thread_local const Counted counted;
+  return *counted.multiplier;
 }
 
 }  // namespace

@@ -68,8 +68,9 @@ def test_memory_descriptors_and_handles_return_to_their_baseline(rig, monkeypatc
         return len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
     def memory():
-        """Without the idle staging buffers, which have a bound of their own."""
-        return server.metric("heap_bytes") - server.metric("memory_bytes", pool="staging")
+        """Without idle staging buffers and each thread's GEMM panels, which have their bounds."""
+        kept = sum(server.metric("memory_bytes", pool=pool) for pool in ["staging", "panels"])
+        return server.metric("heap_bytes") - kept
 
     # Blocks in a thread's cache would count as in use.
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
@@ -81,8 +82,10 @@ def test_memory_descriptors_and_handles_return_to_their_baseline(rig, monkeypatc
     eventually(lambda: descriptors() <= files)
     print(f"descriptors {files} to {descriptors()}; heap {before} to {memory()}")
     assert server.metric("memory_bytes", pool="staging") <= 64 << 20
+    threads = len(os.listdir(f"/proc/{server.process.pid}/task"))
+    assert 0 < server.metric("memory_bytes", pool="panels") <= threads * (2 << 20)
     # The sanitizers keep freed memory, and check for leaks at exit.
     if rig.plain:
-        eventually(lambda: memory() < before + (4 << 20))
+        eventually(lambda: memory() < before + (2 << 20))
         eventually(lambda: server.status("RssAnon") < resident + (128 << 20))
     print(f"anonymous memory {resident} to {server.status('RssAnon')}")
