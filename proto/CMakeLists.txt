@@ -14,7 +14,7 @@ add_custom_command(
 add_library(blockscale_proto credentials.cc region_socket.cc translate.cc wire.cc ${sources})
 target_include_directories(blockscale_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(blockscale_proto PUBLIC blockscale_format absl::synchronization gRPC::grpc++ protobuf::libprotobuf
-  PRIVATE OpenSSL::SSL)
+  PRIVATE absl::time OpenSSL::SSL)
 target_compile_definitions(blockscale_proto PUBLIC BLOCKSCALE_VERSION="${PROJECT_VERSION}")
 
 # An object library, because nothing refers to it: linking it registers the descriptor.

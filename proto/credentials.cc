@@ -6,15 +6,20 @@
 #include <fstream>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "proto/descriptor.h"
 
 namespace blockscale {
 
-absl::Status CheckTlsFiles(const std::string& certificate, const std::string& key,
-                           const std::string& authorities) {
+absl::StatusOr<int64_t> CheckTlsFiles(const std::string& certificate, const std::string& key,
+                                      const std::string& authorities) {
   for (const std::string& path : {certificate, key, authorities}) {
-    if (!path.empty()) BS_RETURN_IF_ERROR(ReadSecretFile(path).status());
+    if (path.empty()) continue;
+    BS_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(path));
+    if (absl::StrContains(text, "----------BEGIN"))
+      return Invalid(Quoted(path), " lacks a line break between an END and the next BEGIN");
   }
   const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_method()),
                                                                   SSL_CTX_free);
@@ -27,14 +32,19 @@ absl::Status CheckTlsFiles(const std::string& certificate, const std::string& ke
       SSL_CTX_load_verify_locations(context.get(), authorities.c_str(), nullptr) != 1) {
     return bad(authorities, "PEM certificates");
   }
-  if (certificate.empty()) return absl::OkStatus();
+  if (certificate.empty()) return 0;
   if (SSL_CTX_use_certificate_chain_file(context.get(), certificate.c_str()) != 1)
     return bad(certificate, "a usable PEM certificate");
   if (SSL_CTX_use_PrivateKey_file(context.get(), key.c_str(), SSL_FILETYPE_PEM) != 1 ||
       SSL_CTX_check_private_key(context.get()) != 1) {
     return bad(key, "the unencrypted PEM key of " + Quoted(certificate));
   }
-  return absl::OkStatus();
+  tm end{};
+  ASN1_TIME_to_tm(X509_get0_notAfter(SSL_CTX_get0_certificate(context.get())), &end);
+  const absl::Time expiry = absl::FromTM(end, absl::UTCTimeZone());
+  if (expiry > absl::Now()) return absl::ToUnixSeconds(expiry);
+  return Invalid(Quoted(certificate), " expired at ",
+                 absl::FormatTime(expiry, absl::UTCTimeZone()));
 }
 
 absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {

@@ -6,8 +6,9 @@
 namespace blockscale {
 
 // gRPC would only log a bad file, and then fail every handshake. An empty path is not checked.
-absl::Status CheckTlsFiles(const std::string& certificate, const std::string& key,
-                           const std::string& authorities);
+// Returns when the certificate expires, as Unix time, or 0 without one.
+absl::StatusOr<int64_t> CheckTlsFiles(const std::string& certificate, const std::string& key,
+                                      const std::string& authorities);
 
 // Without a byte-order mark.
 absl::StatusOr<std::string> ReadSecretFile(const std::string& path);

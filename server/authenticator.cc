@@ -1,10 +1,12 @@
 #include "server/authenticator.h"
 
-#include <grpcpp/security/tls_credentials_options.h>
 #include <sys/socket.h>
 
+#include <set>
+
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "proto/credentials.h"
+#include "absl/strings/str_join.h"
 #include "server/listener.h"
 #include "server/log.h"
 
@@ -13,13 +15,20 @@ namespace {
 
 absl::StatusOr<std::string> ByCertificate(const grpc::CallbackServerContext& context) {
   const auto peer = context.auth_context();
-  // A certificate may have an empty subject, as SPIFFE's do.
-  for (const char* property : {GRPC_X509_SUBJECT_PROPERTY_NAME, GRPC_X509_SAN_PROPERTY_NAME}) {
+  std::vector<std::string> names;
+  const auto add = [&](const char* property) {
+    std::set<std::string> sorted;
     for (const grpc::string_ref& value : peer->FindPropertyValues(property)) {
-      if (!value.empty()) return "certificate:" + std::string(value.data(), value.size());
+      if (!value.empty()) sorted.insert(absl::CHexEscape({value.data(), value.size()}));
     }
-  }
-  return absl::UnauthenticatedError("the client's certificate names nobody");
+    names.insert(names.end(), sorted.begin(), sorted.end());
+  };
+  add(GRPC_X509_SUBJECT_PROPERTY_NAME);
+  // SPIFFE gives all workloads one subject, or none, and tells them apart by a URI.
+  add(GRPC_PEER_URI_PROPERTY_NAME);
+  if (names.empty()) add(GRPC_X509_SAN_PROPERTY_NAME);
+  if (names.empty()) return absl::UnauthenticatedError("the client's certificate names nobody");
+  return "certificate:" + absl::StrJoin(names, "\t");
 }
 
 absl::StatusOr<std::string> ByUser(const std::string& peer) {
@@ -34,41 +43,28 @@ absl::StatusOr<std::string> ByUser(const std::string& peer) {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Security& security) {
-  if (security.certificate.empty() != security.key.empty())
-    return Invalid("--tls-cert and --tls-key go together");
-  if (security.certificate.empty()) {
-    if (!security.client_ca.empty())
-      return Invalid("--tls-client-ca needs --tls-cert and --tls-key");
-    return grpc::InsecureServerCredentials();
-  }
-  BS_RETURN_IF_ERROR(CheckTlsFiles(security.certificate, security.key, security.client_ca));
-  namespace tls = grpc::experimental;
-  tls::TlsServerCredentialsOptions options(std::make_shared<tls::FileWatcherCertificateProvider>(
-      security.key, security.certificate, security.client_ca, 1));
-  options.watch_identity_key_cert_pairs();
-  if (!security.client_ca.empty()) {
-    options.watch_root_certs();
-    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  }
-  return tls::TlsServerCredentials(options);
-}
-
 absl::Status Authenticator::ReadTokens() {
   if (security_.tokens.empty()) return absl::OkStatus();
-  BS_ASSIGN_OR_RETURN(tokens_, Tokens::Read(security_.tokens));
+  tokens_ = Tokens::Read(security_.tokens);
+  BS_RETURN_IF_ERROR(tokens_.fault());
   return tokens_.empty() ? Invalid(Quoted(security_.tokens), " has no token") : absl::OkStatus();
 }
 
 void Authenticator::RefreshTokens() {
   if (security_.tokens.empty()) return;
-  const absl::StatusOr<Tokens> read = Tokens::Read(security_.tokens);
-  times_read_ = read == std::exchange(last_read_, read) ? Smaller(times_read_ + 1, 3) : 1;
-  if (times_read_ != 2) return;
-  if (!read.ok())
-    return Log(LogLevel::kError, "tokens_kept", {{"reason", std::string(read.status().message())}});
+  const Tokens read = Tokens::Read(security_.tokens);
+  if (!on_disk_.IsNew(read)) return;
+  std::unique_lock lock(mutex_);
+  const bool changed = tokens_.Update(read);
+  lock.unlock();
+  if (changed) Log(LogLevel::kInfo, "tokens_changed");
+  if (!read.fault().ok())
+    Log(LogLevel::kError, "tokens_kept", {{"reason", std::string(read.fault().message())}});
+}
+
+bool Authenticator::faulty() const {
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(tokens_, *read) != *read) Log(LogLevel::kInfo, "tokens_changed");
+  return !tokens_.fault().ok();
 }
 
 absl::StatusOr<std::string> Authenticator::ByToken(

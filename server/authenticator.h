@@ -6,12 +6,10 @@
 #include <mutex>
 
 #include "server/server.h"
+#include "server/settling.h"
 #include "server/tokens.h"
 
 namespace blockscale::server {
-
-// With TLS, the files are read again each second.
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Security& security);
 
 class Authenticator {
  public:
@@ -19,10 +17,12 @@ class Authenticator {
 
   // Once, before any call.
   absl::Status ReadTokens();
-  // Takes up a change once it has seen it twice, so never half of one. From one thread at a time.
+  // From one thread at a time.
   void RefreshTokens();
+  // Whether the tokens on disk have a fault. Thread-safe.
+  bool faulty() const;
 
-  // "token:NAME", "certificate:SUBJECT" or "uid:N"; empty on loopback TCP without either of the
+  // "token:NAME", "certificate:NAMES" or "uid:N"; empty on loopback TCP without either of the
   // first two. Thread-safe.
   absl::StatusOr<std::string> Identify(const grpc::CallbackServerContext& context,
                                        const std::string& peer) const;
@@ -33,8 +33,7 @@ class Authenticator {
   const Security security_;
   mutable std::mutex mutex_;
   Tokens tokens_;
-  absl::StatusOr<Tokens> last_read_;
-  int times_read_ = 0;
+  Settling<Tokens> on_disk_;
 };
 
 }  // namespace blockscale::server

@@ -69,6 +69,9 @@ void AddFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(1, 1 << 20));
   app.add_option("--max-handles", limits.max_handles, "Resident tensors")
       ->check(CLI::Range(0, 1 << 24));
+  app.add_option("--client-share", limits.client_share,
+                 "What one client may hold of the limits on resident tensors and regions")
+      ->check(CLI::Range(0.001, 1.0));
   app.add_option("--max-gemm-flops", flags.max_gemm_flops,
                  "The most work in one call; default 2^44 on the CPU and 2^52 on a GPU")
       ->check(CLI::Range(1e6, 1e30));

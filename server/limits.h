@@ -23,6 +23,8 @@ struct Limits {
   int64_t small_call_bytes = int64_t{128} << 10;
   int max_connections = 1024;
   int max_handles = 1 << 18;
+  // What one client may hold of the limits on resident tensors and regions.
+  double client_share = 1;
   double max_gemm_flops = 0x1p44;
   std::chrono::duration<double> transfer_timeout = std::chrono::minutes(2);
 };

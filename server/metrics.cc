@@ -62,6 +62,10 @@ class Metrics::Families : public prometheus::Collectable {
     heap_.Add({}).Set(static_cast<double>(heap.uordblks + heap.hblkhd));
     for (const auto& [pool, bytes] : load.memory_by_pool)
       memory_.Add({{"pool", pool}}).Set(static_cast<double>(bytes));
+    for (const auto& [kind, faulty] : load.faulty_by_credential)
+      faulty_.Add({{"kind", kind}}).Set(faulty ? 1 : 0);
+    if (load.certificate_expiry != 0)
+      expiry_.Add({}).Set(static_cast<double>(load.certificate_expiry));
     return registry_.Collect();
   }
 
@@ -127,6 +131,12 @@ class Metrics::Families : public prometheus::Collectable {
                                              "Host memory in use from malloc.");
   Family<prometheus::Gauge> memory_ =
       Register(registry_, prometheus::BuildGauge(), "memory_bytes", "Memory held, by pool.");
+  Family<prometheus::Gauge> faulty_ =
+      Register(registry_, prometheus::BuildGauge(), "credentials_faulty",
+               "1 while the files on disk have a fault, and earlier ones stay in force.");
+  Family<prometheus::Gauge> expiry_ =
+      Register(registry_, prometheus::BuildGauge(), "certificate_expiry_timestamp_seconds",
+               "When the certificate in force expires.");
 };
 
 Metrics::Metrics(const DeviceInfo& device, const Limits& limits, std::function<Load()> read_load)

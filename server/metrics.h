@@ -19,6 +19,8 @@ struct Load {
   int64_t regions = 0;
   int64_t handles = 0;
   int64_t connections = 0;
+  std::map<std::string, bool> faulty_by_credential;
+  int64_t certificate_expiry = 0;  // As Unix time; 0 without TLS.
 };
 
 class Metrics {

@@ -130,7 +130,7 @@ absl::StatusOr<uint8_t*> Result<Message>::StagePart(Runner& runner, Part part) {
 template <typename Message>
 absl::Status Result<Message>::Stage(Runner& runner) {
   if (into_) {
-    BS_ASSIGN_OR_RETURN(fresh_, io_->environment().store.Allocate(spec(), *into_));
+    BS_ASSIGN_OR_RETURN(fresh_, io_->environment().store.Allocate(io_->client(), spec(), *into_));
     for (const Part part : kParts) staged_[part] = fresh_->parts[part].get();
     return absl::OkStatus();
   }

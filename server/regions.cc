@@ -58,7 +58,7 @@ void Regions::Serve() {
     std::vector<pollfd> polled{{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
     std::unique_lock lock(mutex_);
     for (const auto& [name, entry] : entries_) polled.push_back({entry.socket->get(), POLLIN});
-    const bool any_unattached = CountOf(std::nullopt) > 0;
+    const bool any_unattached = CountUnattached() > 0;
     lock.unlock();
     poll(polled.data(), polled.size(), any_unattached ? 1000 : -1);
     if (polled[0].revents != 0) return;
@@ -82,7 +82,7 @@ void Regions::Accept() {
   Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   // Out of descriptors, the listener stays readable.
   if (!socket.valid()) return std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  if (CountOf(std::nullopt) >= kMostUnattached) {
+  if (CountUnattached() >= kMostUnattached) {
     entries_.erase(std::ranges::min_element(entries_, {}, [](const auto& named) {
       return std::pair(named.second.client.has_value(), named.second.connected);
     }));
@@ -98,9 +98,8 @@ bool Regions::TakeOffer(const std::string& name, Entry& entry) {
   return send(entry.socket->get(), name.data(), name.size(), MSG_NOSIGNAL) > 0;
 }
 
-int64_t Regions::CountOf(const std::optional<std::string>& client) const {
-  return std::ranges::count(entries_, client,
-                            [](const auto& named) -> const auto& { return named.second.client; });
+int64_t Regions::CountUnattached() const {
+  return std::ranges::count_if(entries_, [](const auto& named) { return !named.second.client; });
 }
 
 int64_t Regions::count() const {
@@ -108,16 +107,9 @@ int64_t Regions::count() const {
   return std::ssize(entries_);
 }
 
-absl::StatusOr<Region> Regions::Map(const Descriptor& file) {
+absl::StatusOr<Region> Regions::Map(const std::string& client, const Descriptor& file) {
   BS_ASSIGN_OR_RETURN(const int64_t size, SizeOfSharedFile(file));
-  int64_t used = host_bytes_;
-  do {
-    if (size <= limits_.region_budget_bytes - used) continue;
-    return absl::ResourceExhaustedError(absl::StrCat("the region has ", size, " bytes, and ", used,
-                                                     " of the budget of ",
-                                                     limits_.region_budget_bytes, " are in use"));
-  } while (!host_bytes_.compare_exchange_weak(used, used + size));
-  std::shared_ptr<void> charge(this, [size](Regions* regions) { regions->host_bytes_ -= size; });
+  BS_ASSIGN_OR_RETURN(std::shared_ptr<void> charge, host_bytes_.Take(client, size));
   BS_ASSIGN_OR_RETURN(Region region, MapRegion(backend_, file, size));
   region.charge = std::move(charge);
   return region;
@@ -131,19 +123,16 @@ absl::StatusOr<int64_t> Regions::Attach(const std::string& client, const std::st
   if (found == entries_.end() || found->second.client) {
     return absl::NotFoundError("region is attached already, or its socket has closed");
   }
-  if (std::ssize(entries_) - CountOf(std::nullopt) >= limits_.max_regions) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the server has its limit of ", limits_.max_regions, " regions"));
-  }
   if ((found->second.file != nullptr) == gpu.has_value())
     return Invalid("a region takes either a memfd on its socket or gpu_memory");
+  BS_ASSIGN_OR_RETURN(found->second.place, places_.Take(client, 1));
   found->second.client = client;
   const std::shared_ptr<const Descriptor> file = std::move(found->second.file);
   const std::shared_ptr<const Descriptor> socket = found->second.socket;
   lock.unlock();
 
   BS_ASSIGN_OR_RETURN(Region made,
-                      gpu ? ImportRegion(backend_, gpu->handles, gpu->length) : Map(*file));
+                      gpu ? ImportRegion(backend_, gpu->handles, gpu->length) : Map(client, *file));
   made.socket = socket;
   const auto region = std::make_shared<const Region>(std::move(made));
   const std::scoped_lock again(mutex_);

@@ -7,6 +7,7 @@
 
 #include "server/limits.h"
 #include "server/names.h"
+#include "server/quota.h"
 #include "server/region.h"
 
 namespace blockscale::server {
@@ -37,7 +38,7 @@ class Regions {
                                                      const std::string& name) const;
 
   int64_t count() const;
-  int64_t host_bytes() const { return host_bytes_; }
+  int64_t host_bytes() const { return host_bytes_.used(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -48,6 +49,7 @@ class Regions {
     bool offered = false;
     std::shared_ptr<const Descriptor> file;  // From the offer until Attach.
     std::optional<std::string> client;       // From the start of Attach.
+    std::shared_ptr<void> place;             // Likewise: among the regions.
     std::shared_ptr<const Region> region;
   };
   using Entries = std::map<std::string, Entry>;
@@ -56,8 +58,8 @@ class Regions {
   // These three REQUIRE that mutex_ is held.
   void Accept();
   bool TakeOffer(const std::string& name, Entry& entry);
-  int64_t CountOf(const std::optional<std::string>& client) const;
-  absl::StatusOr<Region> Map(const Descriptor& file);
+  int64_t CountUnattached() const;
+  absl::StatusOr<Region> Map(const std::string& client, const Descriptor& file);
 
   Backend& backend_;
   const Names& names_;
@@ -65,7 +67,9 @@ class Regions {
   std::string socket_name_;
   Descriptor listener_;
   Descriptor stop_;
-  std::atomic<int64_t> host_bytes_ = 0;
+  Quota host_bytes_{"budget", limits_.region_budget_bytes, "bytes of regions",
+                    limits_.client_share};
+  Quota places_{"limit", limits_.max_regions, "regions", limits_.client_share};
   mutable std::mutex mutex_;
   Entries entries_;
   std::jthread thread_;

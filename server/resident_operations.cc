@@ -47,7 +47,8 @@ class UploadOperation : public OperationOn<v1::UploadRequest, v1::UploadResponse
   absl::Status StageIn(Runner& runner) override {
     constexpr size_t kMostRanges = 4096;
     if (!request_.has_handle()) {
-      BS_ASSIGN_OR_RETURN(upload_->tensor, environment_.store.Allocate(upload_->spec));
+      BS_ASSIGN_OR_RETURN(upload_->tensor,
+                          environment_.store.Allocate(io_.client(), upload_->spec));
     }
     const std::scoped_lock lock(upload_->mutex);
     if (upload_->tensor == nullptr) return AlreadySealed();

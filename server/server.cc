@@ -5,6 +5,7 @@
 #include "server/endpoint.h"
 #include "server/log.h"
 #include "server/service.h"
+#include "server/tls_files.h"
 
 namespace blockscale::server {
 namespace {
@@ -13,6 +14,7 @@ class GrpcServer : public Server {
  public:
   GrpcServer(Backend& backend, std::unique_ptr<Admission> admission, const ServerOptions& options)
       : environment_{backend, options.limits, {options.kernel}, options.gpu_ipc},
+        tls_files_(options.security),
         authenticator_(options.security),
         admission_(std::move(admission)),
         metrics_(backend.info(), options.limits, [this] { return ReadLoad(); }),
@@ -25,7 +27,7 @@ class GrpcServer : public Server {
     const bool tls = !security.certificate.empty();
     const bool may_be_public =
         options.insecure || (tls && (!security.tokens.empty() || !security.client_ca.empty()));
-    BS_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(security));
+    BS_ASSIGN_OR_RETURN(const auto credentials, tls_files_.Open());
     BS_RETURN_IF_ERROR(Within("--tokens", authenticator_.ReadTokens()));
     BS_ASSIGN_OR_RETURN(const Address address,
                         Within("--listen", Address::Parse(options.listen, may_be_public)));
@@ -44,6 +46,7 @@ class GrpcServer : public Server {
 
   void Tidy() override {
     environment_.store.DropExpired();
+    tls_files_.Refresh();
     authenticator_.RefreshTokens();
     open_calls_.CancelStalled(environment_.limits.transfer_timeout);
     api_->KeepAwake();
@@ -100,10 +103,13 @@ class GrpcServer : public Server {
     load.regions = environment_.regions.count();
     load.handles = environment_.store.count();
     load.connections = api_->listener().CountConnections();
+    load.faulty_by_credential = {{"tls", tls_files_.faulty()}, {"tokens", authenticator_.faulty()}};
+    load.certificate_expiry = tls_files_.expiry();
     return load;
   }
 
   Environment environment_;
+  TlsFiles tls_files_;
   Authenticator authenticator_;
   OpenCalls open_calls_;
   const std::unique_ptr<Admission> admission_;

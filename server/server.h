@@ -40,7 +40,7 @@ class Server {
   virtual const std::string& metrics_address() const = 0;
   virtual const std::string& health_address() const = 0;
 
-  // Frees expired tensors, reads the tokens again and cancels stalled calls. Call it twice a
+  // Frees expired tensors, reads credentials again and cancels stalled calls. Call it twice a
   // second, from the thread that drains.
   virtual void Tidy() = 0;
 

@@ -8,26 +8,27 @@ constexpr int64_t kEntryBytes = 4096;
 
 }  // namespace
 
-std::shared_ptr<void> Store::Charge(int64_t bytes) {
-  int64_t used = used_bytes_;
-  do {
-    if (bytes > limits_.resident_budget_bytes - used) return nullptr;
-  } while (!used_bytes_.compare_exchange_weak(used, used + bytes));
-  return {this, [bytes](Store* store) { store->used_bytes_ -= bytes; }};
+absl::StatusOr<std::shared_ptr<void>> Store::MakeRoom(const std::string& client, int64_t bytes) {
+  absl::StatusOr<std::shared_ptr<void>> charge = bytes_.Take(client, bytes);
+  if (charge.ok() || bytes > bytes_.most_for_one()) return charge;
+  DropExpired();
+  // A client that is only past its own share gains nothing from others' packs.
+  DropPacksAndSpares(bytes > limits_.resident_budget_bytes - used_bytes() ? nullptr : &client);
+  return bytes_.Take(client, bytes);
 }
 
-absl::StatusOr<Buffer> Store::AllocatePack(int64_t bytes) {
-  const std::shared_ptr<void> charge = Charge(bytes + kEntryBytes);
-  if (charge == nullptr) return absl::ResourceExhaustedError("the resident budget is full");
+absl::StatusOr<Buffer> Store::AllocatePack(const std::string& client, int64_t bytes) {
+  BS_ASSIGN_OR_RETURN(const std::shared_ptr<void> charge, bytes_.Take(client, bytes + kEntryBytes));
   BS_ASSIGN_OR_RETURN(const Buffer memory, backend_.Allocate(bytes));
   return Buffer(std::make_shared<std::pair<Buffer, std::shared_ptr<void>>>(memory, charge),
                 memory.get());
 }
 
-void Store::DropPacksAndSpares() {
+void Store::DropPacksAndSpares(const std::string* client) {
   std::vector<std::shared_ptr<const Resident>> tensors;
   std::unique_lock lock(mutex_);
   for (auto& [handle, entry] : entries_) {
+    if (client != nullptr && entry.client != *client) continue;
     if (entry.spare != nullptr) tensors.push_back(std::move(entry.spare));
     if (entry.tensor != nullptr) tensors.push_back(entry.tensor);
   }
@@ -41,30 +42,22 @@ std::shared_ptr<const Resident> Store::TakeSpare(const std::string& handle) {
   return found == entries_.end() ? nullptr : std::move(found->second.spare);
 }
 
-absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec,
+absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const std::string& client,
+                                                          const TensorSpec& spec,
                                                           const std::string& handle) {
-  const int64_t bytes = spec.TotalBytes() + kEntryBytes;
   auto tensor = std::make_shared<Resident>();
   tensor->spec = spec;
   tensor->generation = ++generations_;
-  tensor->packs = std::make_unique<TensorPacks>(std::bind_front(&Store::AllocatePack, this));
+  tensor->packs =
+      std::make_unique<TensorPacks>(std::bind_front(&Store::AllocatePack, this, client));
   // Nobody can come by a spare any more, so if no call has it now, none will.
   if (const auto spare = TakeSpare(handle); spare.use_count() == 1) {
     tensor->parts = spare->parts;
     tensor->charge = spare->charge;
     return tensor;
   }
-  tensor->charge = Charge(bytes);
-  if (tensor->charge == nullptr && bytes <= limits_.resident_budget_bytes) {
-    DropExpired();
-    DropPacksAndSpares();
-    tensor->charge = Charge(bytes);
-  }
-  if (tensor->charge == nullptr) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("a resident ", ToString(spec), " needs ", bytes, " bytes, and ", used_bytes(),
-                     " of the budget of ", limits_.resident_budget_bytes, " are in use"));
-  }
+  BS_ASSIGN_OR_RETURN(tensor->charge, Within("a resident " + ToString(spec),
+                                             MakeRoom(client, spec.TotalBytes() + kEntryBytes)));
   const PerPart<int64_t> sizes = spec.PartBytes();
   for (const Part part : kParts) {
     BS_ASSIGN_OR_RETURN(tensor->parts[part], backend_.Allocate(sizes[part]));
@@ -75,11 +68,8 @@ absl::StatusOr<std::shared_ptr<Resident>> Store::Allocate(const TensorSpec& spec
 absl::StatusOr<std::string> Store::Insert(Entry entry) {
   std::string handle = names_.New();
   entry.last_use = Clock::now();
+  BS_ASSIGN_OR_RETURN(entry.place, handles_.Take(entry.client, 1));
   const std::scoped_lock lock(mutex_);
-  if (std::ssize(entries_) >= limits_.max_handles) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the server has its limit of ", limits_.max_handles, " resident tensors"));
-  }
   entries_.emplace(handle, std::move(entry));
   return handle;
 }
@@ -115,7 +105,7 @@ absl::Status Store::Replace(const std::string& client, const std::string& handle
   BS_ASSIGN_OR_RETURN(Entry* const entry, Use(client, handle));
   if (basis != nullptr && entry->tensor.get() != basis)
     return absl::AbortedError("another call replaced the tensor after this one read it");
-  old = std::exchange(*entry, {client, std::move(tensor), nullptr, entry->last_use});
+  old = std::exchange(*entry, {client, std::move(tensor), nullptr, entry->last_use, entry->place});
   constexpr int64_t kWorthKeeping = int64_t{16} << 20;
   if (old.tensor != nullptr && old.tensor->spec.TotalBytes() >= kWorthKeeping) {
     entry->spare = std::move(old.tensor);

@@ -9,6 +9,7 @@
 #include "kernels/pack_cache.h"
 #include "server/limits.h"
 #include "server/names.h"
+#include "server/quota.h"
 #include "server/written_ranges.h"
 
 namespace blockscale::server {
@@ -44,7 +45,8 @@ class Store {
 
   // Uninitialised memory, charged to the budget until the last pointer to it is dropped. Packs give
   // way to it. If it is to replace a tensor, `handle` names that, and Find has allowed it.
-  absl::StatusOr<std::shared_ptr<Resident>> Allocate(const TensorSpec& spec,
+  absl::StatusOr<std::shared_ptr<Resident>> Allocate(const std::string& client,
+                                                     const TensorSpec& spec,
                                                      const std::string& handle = "");
 
   // These return a new handle.
@@ -65,7 +67,7 @@ class Store {
 
   void DropExpired();
   int64_t count() const;
-  int64_t used_bytes() const { return used_bytes_; }
+  int64_t used_bytes() const { return bytes_.used(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -76,6 +78,7 @@ class Store {
     std::shared_ptr<const Resident> tensor;
     std::shared_ptr<Upload> upload;
     Clock::time_point last_use;
+    std::shared_ptr<void> place;  // Among the handles.
     // The version before `tensor`, kept briefly for the next update to write over: faulting in
     // fresh pages takes half as long as the kernel.
     std::shared_ptr<const Resident> spare;
@@ -85,16 +88,17 @@ class Store {
   absl::StatusOr<std::string> Insert(Entry entry);
   // REQUIRES: mutex_ is held.
   absl::StatusOr<Entry*> Use(const std::string& client, const std::string& handle);
-  // Null if the budget has no room.
-  std::shared_ptr<void> Charge(int64_t bytes);
-  absl::StatusOr<Buffer> AllocatePack(int64_t bytes);
+  absl::StatusOr<std::shared_ptr<void>> MakeRoom(const std::string& client, int64_t bytes);
+  absl::StatusOr<Buffer> AllocatePack(const std::string& client, int64_t bytes);
   std::shared_ptr<const Resident> TakeSpare(const std::string& handle);
-  void DropPacksAndSpares();
+  // Of one client, or of all if that is null.
+  void DropPacksAndSpares(const std::string* client);
 
   Backend& backend_;
   const Names& names_;
   const Limits limits_;
-  std::atomic<int64_t> used_bytes_ = 0;
+  Quota bytes_{"budget", limits_.resident_budget_bytes, "bytes", limits_.client_share};
+  Quota handles_{"limit", limits_.max_handles, "resident tensors", limits_.client_share};
   std::atomic<uint64_t> generations_ = 0;
   mutable std::mutex mutex_;
   std::unordered_map<std::string, Entry> entries_;

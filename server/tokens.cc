@@ -17,44 +17,74 @@ std::string DigestOf(std::string_view token) {
   return digest;
 }
 
+// A mounted Secret has hidden folders of its own. An editor's backup would revive an old token.
+bool IsNoClient(const std::string& name) {
+  return name.starts_with('.') ||
+         std::ranges::any_of(std::array{"~", "#", ".bak", ".old", ".orig", ".save"},
+                             [&](const char* ending) { return name.ends_with(ending); });
+}
+
 }  // namespace
 
-absl::StatusOr<Tokens> Tokens::Read(const std::string& path) try {
+Tokens Tokens::Read(const std::string& path) try {
   Tokens tokens;
   if (!std::filesystem::is_directory(path)) {
-    BS_RETURN_IF_ERROR(tokens.AddFile(path, ""));
+    tokens.AddFile(path, "");
     return tokens;
   }
   for (const auto& entry : std::filesystem::directory_iterator(path)) {
     const std::string name = entry.path().filename();
-    // A mounted Secret has hidden folders of its own, and for a moment links to a removed key.
-    if (name.starts_with('.') || !entry.exists()) continue;
-    BS_RETURN_IF_ERROR(tokens.AddFile(entry.path(), name));
+    // For a moment, a Secret has a link to a key that was removed.
+    if (!IsNoClient(name) && entry.exists()) tokens.AddFile(entry.path(), name);
   }
   return tokens;
 } catch (const std::filesystem::filesystem_error& error) {
-  return Invalid("cannot read ", Quoted(path), ": ", error.code().message());
+  Tokens none;
+  none.Fail("", Invalid("cannot read ", Quoted(path), ": ", error.code().message()));
+  return none;
 }
 
-absl::Status Tokens::AddFile(const std::string& path, const std::string& name) {
-  constexpr size_t kShortest = 16;
-  BS_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile(path));
+void Tokens::Fail(const std::string& name, const absl::Status& status) {
+  fault_.Update(status);
+  faulty_names_.insert(name);
+}
+
+void Tokens::AddFile(const std::string& path, const std::string& name) {
+  const absl::StatusOr<std::string> text = ReadSecretFile(path);
+  if (!text.ok()) return Fail(name, text.status());
   int number = 0;
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
     const std::string place = absl::StrCat(Quoted(path), " line ", ++number);
     std::vector<std::string> words =
         absl::StrSplit(line, absl::ByAnyChar(" \t\r"), absl::SkipEmpty());
     if (words.empty() || words[0].starts_with('#')) continue;
     if (!name.empty()) words.insert(words.begin(), name);
-    if (words.size() != 2)
-      return Invalid(place, " is not ", name.empty() ? "NAME TOKEN" : "one token");
-    BS_RETURN_IF_ERROR(Within(place, CheckToken(words[1])));
-    if (words[1].size() < kShortest)
-      return Invalid(place, ": a token has at least ", kShortest, " characters");
-    if (names_.emplace(DigestOf(words[1]), words[0]).first->second != words[0])
-      return Invalid(place, ": another name has the same token");
+    const absl::Status status =
+        words.size() == 2 ? Within(place, Add(words[0], words[1]))
+                          : Invalid(place, " is not ", name.empty() ? "NAME TOKEN" : "one token");
+    if (!status.ok()) Fail(words[0], status);
   }
-  return absl::OkStatus();
+}
+
+absl::Status Tokens::Add(const std::string& name, const std::string& token) {
+  constexpr size_t kShortest = 16;
+  BS_RETURN_IF_ERROR(CheckToken(token));
+  if (token.size() < kShortest) return Invalid("a token has at least ", kShortest, " characters");
+  std::string& owner = names_.emplace(DigestOf(token), name).first->second;
+  if (owner == name) return absl::OkStatus();
+  faulty_names_.insert(std::exchange(owner, ""));
+  return Invalid("another name has the same token");
+}
+
+bool Tokens::Update(Tokens read) {
+  std::erase_if(read.names_, [](const auto& entry) { return entry.second.empty(); });
+  const bool keep_all = read.empty() && !read.fault_.ok();
+  for (const auto& [digest, name] : names_) {
+    if (keep_all || read.faulty_names_.contains(name)) read.names_.emplace(digest, name);
+  }
+  const bool changed = names_ != read.names_;
+  *this = std::move(read);
+  return changed;
 }
 
 const std::string* Tokens::NameOf(std::string_view token) const {

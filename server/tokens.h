@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "kernels/format/status.h"
 
@@ -9,9 +10,16 @@ namespace blockscale::server {
 
 class Tokens {
  public:
-  // A file of "NAME TOKEN" lines, or a folder of files called NAME with a token on each line. No
-  // error repeats a token.
-  static absl::StatusOr<Tokens> Read(const std::string& path);
+  // A file of "NAME TOKEN" lines, or a folder of files called NAME with a token on each line. It
+  // leaves out faulty entries.
+  static Tokens Read(const std::string& path);
+  // The first, which never repeats a token.
+  const absl::Status& fault() const { return fault_; }
+
+  // Takes what was read, but keeps the present tokens of a name with a faulty entry, or all if no
+  // entry was sound. So one typo neither locks a client out nor holds up another's revocation.
+  // Returns whether any token changed.
+  bool Update(Tokens read);
 
   // Null for any other token.
   const std::string* NameOf(std::string_view token) const;
@@ -20,10 +28,15 @@ class Tokens {
 
  private:
   // `name` is empty if each line has its own.
-  absl::Status AddFile(const std::string& path, const std::string& name);
+  void AddFile(const std::string& path, const std::string& name);
+  absl::Status Add(const std::string& name, const std::string& token);
+  void Fail(const std::string& name, const absl::Status& status);
 
-  // By SHA-256, so that the time of a lookup tells nothing of a token.
+  // By SHA-256, so that the time of a lookup tells nothing of a token. In what Read returns with a
+  // fault, a token that two names claim has an empty name.
   std::map<std::string, std::string> names_;
+  absl::Status fault_;
+  std::set<std::string> faulty_names_;
 };
 
 }  // namespace blockscale::server

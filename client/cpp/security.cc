@@ -12,14 +12,18 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(
   if (!security.UsesTls()) return grpc::InsecureChannelCredentials();
   if (security.certificate_file.empty() != security.key_file.empty())
     return Invalid("a client's certificate and key go together");
-  BS_RETURN_IF_ERROR(CheckTlsFiles(security.certificate_file, security.key_file, security.ca_file));
+  // gRPC does not read OpenSSL's variable for the system's authorities.
+  const char* const system = std::getenv("SSL_CERT_FILE");
+  const std::string ca_file =
+      security.ca_file.empty() && system != nullptr ? system : security.ca_file;
+  BS_RETURN_IF_ERROR(CheckTlsFiles(security.certificate_file, security.key_file, ca_file).status());
   namespace tls = grpc::experimental;
   tls::TlsChannelCredentialsOptions options;
-  if (!security.ca_file.empty() || !security.key_file.empty()) {
+  if (!ca_file.empty() || !security.key_file.empty()) {
     options.set_certificate_provider(std::make_shared<tls::FileWatcherCertificateProvider>(
-        security.key_file, security.certificate_file, security.ca_file, 1));
+        security.key_file, security.certificate_file, ca_file, 1));
   }
-  if (!security.ca_file.empty()) options.watch_root_certs();
+  if (!ca_file.empty()) options.watch_root_certs();
   if (!security.key_file.empty()) options.watch_identity_key_cert_pairs();
   return tls::TlsCredentials(options);
 }

@@ -116,7 +116,11 @@ class Region:
         self.socket.connect(stock.call("Describe").server.region_socket.replace("@", "\0"))
         socket.send_fds(self.socket, [b"x"], [self.file])
         self.name = self.socket.recv(512).decode()
-        stock.call("Attach", region=self.name)
+        try:
+            stock.call("Attach", region=self.name)
+        except Exception:
+            self.close()
+            raise
 
     def close(self):
         if self.socket.fileno() >= 0:

@@ -1,4 +1,4 @@
-"""Each documented limit refuses quickly, in a server that has little memory."""
+"""Each documented limit refuses before it allocates, in a server that has little memory."""
 
 import contextlib
 import signal

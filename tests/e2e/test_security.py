@@ -2,11 +2,12 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import grpc
 import pytest
-from certificates import identity, issue
+from certificates import identity, issue, issue_expired
 from conftest import blockscale, eventually, fails, succeeds
 from stock import Stock, encode, ones, quantizing
 
@@ -38,6 +39,9 @@ def test_tls_and_a_token_are_both_needed(start_server):
     token = ["--token-file", "token"]
     assert info(server, *trusting, *token).returncode == 0
     assert info(server, *trusting, env=os.environ | {"BLOCKSCALE_TOKEN": BOB}).returncode == 0
+    assert (
+        info(server, "--tls", *token, env=os.environ | {"SSL_CERT_FILE": "ca.crt"}).returncode == 0
+    )
     assert "needs a token" in info(server, *trusting).stderr
     wrong = os.environ | {"BLOCKSCALE_TOKEN": BOB + "x"}
     assert "does not accept" in info(server, *trusting, env=wrong).stderr
@@ -61,10 +65,59 @@ def test_a_name_other_than_the_address_can_be_verified(start_server):
 def test_mutual_tls_takes_only_its_authority(start_server):
     server = start_server(*identity("server"), "--tls-client-ca", "ca.crt")
     issue("other")
-    issue("mallory", "other", subject="alice")
+    issue("mallory", "other", subject="CN=alice")
     assert info(server, "--tls-ca", "ca.crt", *identity("alice")).returncode == 0
     assert info(server, "--tls-ca", "ca.crt", *identity("mallory")).returncode == 1
     assert info(server, "--tls-ca", "ca.crt").returncode == 1
+
+
+@pytest.mark.parametrize("subject", ["O=SPIRE", ""])
+def test_certificates_that_differ_only_in_a_uri_are_two_clients(start_server, subject):
+    server = start_server(*identity("server"), "--tls-client-ca", "ca.crt")
+    for name, workload in [("alice", "a"), ("renewed", "a"), ("bob", "b")]:
+        issue(name, "ca", f"DNS:shared.test,URI:spiffe://test/{workload}", subject)
+    alice, renewed, bob = (with_certificate(server, name) for name in ["alice", "renewed", "bob"])
+    handle = alice.call("Upload", tensor=ones(1), seal=True).handle
+    assert bob.refusal("Release", handle=handle).startswith("NOT_FOUND")
+    renewed.call("Release", handle=handle)
+
+
+def test_only_a_sound_set_of_tls_files_takes_effect(start_server):
+    def serves(name):
+        return info(server, "--tls-ca", "ca.crt", *identity(name)).returncode == 0
+
+    def is_kept_out(path, text, reason):
+        sound = Path(path).read_text()
+        Path(path).write_text(text)
+        eventually(lambda: reason in server.log.read_text())
+        assert server.metric("credentials_faulty", kind="tls") == 1
+        time.sleep(1.2)  # gRPC's turn to read the files.
+        assert serves("alice")
+        Path(path).write_text(sound)
+        eventually(lambda: server.metric("credentials_faulty") == 0)
+
+    issue("next")
+    issue("carol", "next")
+    old, new = Path("ca.crt").read_text(), Path("next.crt").read_text()
+    Path("clients.crt").write_text(old)
+    server = start_server(*identity("server"), "--tls-client-ca", "clients.crt")
+    days_left = (server.metric("certificate_expiry_timestamp_seconds") - time.time()) / 86400
+    assert round(days_left) == 30
+    is_kept_out("server.key", Path("bob.key").read_text(), "PEM key of")
+    is_kept_out("clients.crt", old.strip() + new, "line break")
+    assert not serves("carol")
+    Path("clients.crt").write_text(old + new)
+    eventually(lambda: serves("carol"))
+    assert serves("alice")
+    Path("clients.crt").write_text(new)
+    eventually(lambda: not serves("alice"))
+    assert serves("carol")
+
+
+def test_an_expired_certificate_is_named(server):
+    issue_expired("alice")
+    assert "expired at" in fails("--listen", "127.0.0.1:0", *identity("alice"))
+    assert "expired at" in info(server, *identity("alice")).stderr
 
 
 def test_a_public_address_needs_tls_and_authentication():
@@ -116,6 +169,55 @@ def test_a_removed_token_stops_working_and_a_broken_file_changes_nothing(start_s
     Path("tokens").write_text(f"bob {BOB}\n")
     eventually(lambda: alice.refusal("Describe").startswith("UNAUTHENTICATED"))
     bob.call("Describe")
+
+
+@pytest.mark.parametrize("form", ["file", "folder"])
+def test_a_typo_neither_locks_its_client_out_nor_holds_up_a_revocation(start_server, form):
+    def write(**tokens):
+        Path("file").write_text("".join(f"{name} {token}\n" for name, token in tokens.items()))
+        Path("folder").mkdir(exist_ok=True)
+        for name, token in tokens.items():
+            Path("folder", name).write_text(token)
+
+    carol = "carol-0123456789abcdef"
+    write(alice=ALICE, bob=BOB, carol=carol)
+    server = start_server("--tokens", form)
+    for backup in ["bob~", "bob.bak"]:
+        Path("folder", backup).write_text(BOB)
+    write(alice="short", bob=BOB + "-new", carol=carol)
+    eventually(lambda: Stock(server.address, BOB).refusal("Describe").startswith("UNAUTH"))
+    for token in [ALICE, BOB + "-new", carol]:
+        Stock(server.address, token).call("Describe")
+    assert server.metric("credentials_faulty", kind="tokens") == 1
+    # A token that two names claim stays its first owner's.
+    handle = Stock(server.address, carol).call("Upload", tensor=ones(1)).handle
+    write(alice=carol, bob=BOB, carol=carol)
+    eventually(lambda: "the same token" in server.log.read_text())
+    Stock(server.address, carol).call("Release", handle=handle)
+    write(alice=ALICE + "-new", bob=BOB, carol=carol)
+    eventually(lambda: server.metric("credentials_faulty") == 0)
+    assert Stock(server.address, ALICE).refusal("Describe").startswith("UNAUTH")
+
+
+def test_a_client_holds_no_more_than_its_share(start_server, share):
+    flags = ["--resident-budget-bytes", "8MiB", "--max-handles", "6"]
+    flags += ["--region-budget-bytes", "1MiB", "--max-regions", "4"]
+    server = start_server("--tokens", "tokens", "--client-share", "0.5", *flags)
+    for token, held in [(ALICE, 0), (BOB, 2)]:
+        stock = Stock(server.address, token)
+        large = stock.call("Upload", tensor=ones(1500)).handle
+        assert "bytes" in stock.refusal("Quantize", **quantizing(1500), resident={})
+        stock.call("Release", handle=large)
+        for rows in [1, 1, 1500]:
+            stock.call("Upload", tensor=ones(rows))
+        assert "limit of 6 resident" in stock.refusal("Upload", tensor=ones(1))
+        with pytest.raises(grpc.RpcError, match="one client may hold 524288"):
+            share(stock, 768 << 10)
+        eventually(lambda held=held: server.metric("regions") == held)
+        for _ in range(2):
+            share(stock, 4096)
+        with pytest.raises(grpc.RpcError, match="limit of 4 regions"):
+            share(stock, 4096)
 
 
 @pytest.mark.parametrize("by", ["token", "certificate"])

@@ -10,7 +10,7 @@ namespace blockscale::server {
 namespace {
 
 std::string AddResident(Environment& environment, const TensorSpec& spec) {
-  const std::shared_ptr<Resident> tensor = environment.store.Allocate(spec).value();
+  const std::shared_ptr<Resident> tensor = environment.store.Allocate("", spec).value();
   for (const Part part : kParts)
     std::fill_n(tensor->parts[part].get(), spec.PartBytes()[part], 0x38);
   return environment.store.Add("", tensor).value();

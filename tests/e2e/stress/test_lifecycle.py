@@ -70,7 +70,7 @@ def test_certificates_and_tokens_rotate_under_load(rig):
     def publish(turn):
         """As the kubelet does: the key and the certificate change together."""
         Path(str(turn)).mkdir()
-        issue(f"{turn}/server", "ca", subject=f"server-{turn}")
+        issue(f"{turn}/server", "ca", subject=f"CN=server-{turn}")
         Path("link").symlink_to(str(turn))
         Path("link").rename("current")
 
