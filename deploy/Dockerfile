@@ -7,8 +7,7 @@ ARG BASE=debian:12-slim
 FROM ${BUILD_BASE} AS build
 WORKDIR /src
 COPY scripts/setup scripts/
-RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends ccache dpkg-dev file \
-    && scripts/setup
+RUN scripts/setup
 COPY . .
 ARG BACK_END=-DBLOCKSCALE_CUDA=OFF
 RUN --mount=type=cache,target=/ccache \

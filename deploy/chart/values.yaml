@@ -104,6 +104,8 @@ loadTest:
   caKey: ca.crt
   # A Secret with tls.crt and tls.key, needed with tls.clientCaSecret.
   certificateSecret: ""
+  nodeSelector: {}
+  tolerations: []
   resources:
     requests: {cpu: 2}
     limits: {memory: 4Gi}
@@ -119,6 +121,8 @@ convert:
   format: ""
   args: []
   parts: 4
+  nodeSelector: {}
+  tolerations: []
   resources:
     requests: {cpu: 2}
     limits: {memory: 4Gi}

@@ -19,6 +19,8 @@ tests:
       - {series: 'blockscale_budget_bytes{job="blockscale", instance="a", pool="resident"}', values: 100x30}
       - {series: 'blockscale_memory_bytes{job="blockscale", instance="no-budget", pool="resident"}', values: 0x30}
       - {series: 'blockscale_budget_bytes{job="blockscale", instance="no-budget", pool="resident"}', values: 0x30}
+      - {series: 'blockscale_credentials_faulty{job="blockscale", instance="a", kind="tls"}', values: 0x30}
+      - {series: 'blockscale_certificate_expiry_timestamp_seconds{job="blockscale", instance="a"}', values: 610000x30}
       - {series: 'up{job="other", instance="b"}', values: 0x30}
       - {series: 'blockscale_requests_total{job="other", instance="b", code="INTERNAL"}', values: 0+6000x30}
     promql_expr_test:
@@ -61,6 +63,8 @@ tests:
       - {series: 'blockscale_stage_duration_seconds_bucket{job="blockscale", stage="queue", le="+Inf"}', values: 0+1000x30}
       - {series: 'blockscale_memory_bytes{job="blockscale", instance="a", pool="resident"}', values: 91x30}
       - {series: 'blockscale_budget_bytes{job="blockscale", instance="a", pool="resident"}', values: 100x30}
+      - {series: 'blockscale_credentials_faulty{job="blockscale", instance="a", kind="tls"}', values: 1x30}
+      - {series: 'blockscale_certificate_expiry_timestamp_seconds{job="blockscale", instance="a"}', values: 604000x30}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m, exp_samples: []}
     alert_rule_test:
@@ -99,3 +103,17 @@ tests:
             exp_annotations:
               summary: a has used 91% of its resident budget.
               description: Uploads will be refused. Release tensors, or raise the budget.
+      - alertname: BlockscaleCredentialsFaulty
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: blockscale, instance: a, kind: tls}
+            exp_annotations:
+              summary: a cannot take up its new tls files.
+              description: The old ones stay in force, but a new pod will not start. Its log has the fault.
+      - alertname: BlockscaleCertificateExpiring
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: blockscale, instance: a}
+            exp_annotations:
+              summary: a has a certificate with under a week left.
+              description: Renew it. Once it expires no client can connect, though the probes pass.

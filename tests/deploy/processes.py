@@ -27,7 +27,8 @@ ENVIRONMENT = {
 def need(*tools):
     for tool in tools:
         if not shutil.which(tool, path=PATH):
-            pytest.skip(f"{tool} is missing; see scripts/deploy-tools")
+            give_up = pytest.fail if "CI" in os.environ else pytest.skip
+            give_up(f"{tool} is missing; see scripts/deploy-tools")
 
 
 def run(*command, env=None, timeout=300, **options):

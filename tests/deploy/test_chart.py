@@ -202,8 +202,13 @@ def test_the_convert_jobs_pods_write_what_one_command_does(namespace, tmp_path):
     (source / "config.json").write_text('{"model_type": "llama"}')
 
     job = {"claim": "models", "source": name, "destination": "-out", "format": "nvfp4", "parts": 3}
+    job |= {"nodeSelector": {"pool": "batch"}, "tolerations": [{"key": "batch"}]}
     namespace.install(replicas=0, insecure=True, convert={"enabled": True} | job)
+    assert not any("dashboard" in each["metadata"]["name"] for each in namespace.list("configmaps"))
     for pod in namespace.pods("convert", 3):
+        assert pod["spec"]["nodeSelector"] == job["nodeSelector"]
+        assert {"key": "batch"} in pod["spec"]["tolerations"]
+        assert "--device=cpu" in pod["spec"]["containers"][0]["args"]
         result = Container(namespace, pod, tmp_path).run()
         assert result.returncode == 0, result.stderr
 
@@ -229,7 +234,7 @@ def open_ports(policy, labels, same_namespace):
     }
 
 
-def test_the_network_policy_admits_probes_clients_and_prometheus(namespace):
+def test_the_network_policy_admits_only_clients_and_prometheus(namespace):
     prometheus = {"app.kubernetes.io/name": "prometheus"}
     namespace.install(insecure=True, loadTest=SHORT_LOAD)
     [policy] = namespace.list("networkpolicies")
@@ -240,15 +245,15 @@ def test_the_network_policy_admits_probes_clients_and_prometheus(namespace):
     port = {
         each["name"]: each["containerPort"] for each in server["spec"]["containers"][0]["ports"]
     }
-    assert open_ports(policy, {}, False) == {port["health"]}
-    assert open_ports(policy, {}, True) == {port["health"], port["grpc"]}
-    assert open_ports(policy, prometheus, False) == {port["health"], port["metrics"]}
+    assert open_ports(policy, {}, False) == set()
+    assert open_ports(policy, {}, True) == {port["grpc"]}
+    assert open_ports(policy, prometheus, False) == {port["metrics"]}
 
     nobody = {"clients": [], "scrapers": []}
     namespace.install(insecure=True, loadTest=SHORT_LOAD, networkPolicy=nobody)
     [policy] = namespace.list("networkpolicies")
-    assert open_ports(policy, prometheus, True) == {port["health"]}
-    assert open_ports(policy, load["metadata"]["labels"], True) == {port["health"], port["grpc"]}
+    assert open_ports(policy, prometheus, True) == set()
+    assert open_ports(policy, load["metadata"]["labels"], True) == {port["grpc"]}
 
 
 @pytest.fixture
@@ -297,6 +302,7 @@ def test_the_operator_gets_one_target_for_each_pod_and_alerts_for_them(namespace
         ("resources.limits.memroy=1Gi", "memroy"),
         ("resources.limits.memory=null", "memory"),
         ("tokens.enabled=false", "tls.clientCaSecret"),
+        ("tokens.clients={team.old}", "clients"),
         ("insecure=true,tls.clientCaSecret=a", "insecure"),
         ("loadTest.enabled=true,loadTest.client=a", "tokens.clients"),
         ("convert.enabled=true", "convert.claim"),

@@ -9,7 +9,18 @@ from pathlib import Path
 
 import pytest
 import yaml
-from processes import CHART, ROOT, eventually, fetch, free_ports, need, output_of, run, running
+from processes import (
+    CHART,
+    ROOT,
+    eventually,
+    fetch,
+    free_ports,
+    need,
+    output_of,
+    run,
+    running,
+    self_signed,
+)
 
 ALERTS = CHART / "files/alerts.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
@@ -58,11 +69,14 @@ def query(tmp_path_factory):
             stack.enter_context(running(folder / f"{name}.log", *command, **options))
             return (folder / f"{name}.log").read_text
 
+        self_signed(folder, "idle")
+        tls = ["--tls-cert", folder / "idle.crt", "--tls-key", folder / "idle.key"]
         for name, address, metrics in ("busy", busy, busy_metrics), ("idle", idle, idle_metrics):
             log = start(
                 name,
                 *("blockscale-server", "--device=cpu", "--workers=1", "--max-queued-calls=2"),
                 *("--listen", address, "--metrics-listen", metrics, "--tokens", folder / "tokens"),
+                *(tls if name == "idle" else []),
             )
             eventually(lambda log=log: "listening on" in log(), log)
         start(

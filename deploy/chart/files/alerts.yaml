@@ -66,3 +66,19 @@ groups:
         annotations:
           summary: Calls keep coming with a wrong token or none.
           description: A client has missed a rotation, or someone is guessing.
+
+      - alert: BlockscaleCredentialsFaulty
+        expr: blockscale_credentials_faulty{job="blockscale"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot take up its new {{ $labels.kind }} files."
+          description: The old ones stay in force, but a new pod will not start. Its log has the fault.
+
+      - alert: BlockscaleCertificateExpiring
+        expr: blockscale_certificate_expiry_timestamp_seconds{job="blockscale"} - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a certificate with under a week left."
+          description: Renew it. Once it expires no client can connect, though the probes pass.

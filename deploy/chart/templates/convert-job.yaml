@@ -19,6 +19,8 @@ template:
     labels: {{- include "blockscale.selector" (list . "convert") | nindent 6 }}
   spec:
     {{- include "blockscale.pod" . | nindent 4 }}
+    nodeSelector: {{ toJson $convert.nodeSelector }}
+    tolerations: {{ toJson $convert.tolerations }}
     restartPolicy: Never
     containers:
       - name: convert
@@ -31,6 +33,10 @@ template:
           - sh
         args:
           {{- $args := list (print "/data/" $convert.source) "-o" (print "/data/" $convert.destination) "--format" $convert.format }}
+          {{- /* Some runtimes show a pod every GPU, though it asked for none. */}}
+          {{- if not (toJson $convert.args | contains "\"--device") }}
+          {{- $args = append $args "--device=cpu" }}
+          {{- end }}
           {{- include "blockscale.args" (concat $args $convert.args) | indent 10 }}
         resources: {{ toJson $convert.resources }}
         volumeMounts:

@@ -19,6 +19,8 @@ template:
     labels: {{- include "blockscale.selector" (list . "load") | nindent 6 }}
   spec:
     {{- include "blockscale.pod" . | nindent 4 }}
+    nodeSelector: {{ toJson $test.nodeSelector }}
+    tolerations: {{ toJson $test.tolerations }}
     restartPolicy: Never
     containers:
       - name: load

@@ -1,6 +1,7 @@
 {{- $name := include "blockscale.name" . }}
 {{- $job := include "blockscale.prometheusJob" . }}
 {{- $labels := merge (include "blockscale.labels" (list . "monitoring") | fromYaml) .Values.monitoring.labels }}
+{{- $hasServers := or .Values.replicas .Values.autoscaling.enabled }}
 {{- $hasOperator := .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/ServiceMonitor" }}
 {{- if and .Values.monitoring.serviceMonitor $hasOperator }}
 ---
@@ -19,7 +20,7 @@ spec:
         - {action: replace, targetLabel: job, replacement: {{ quote $job }}}
 {{- end }}
 {{- $hasRules := .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PrometheusRule" }}
-{{- if and .Values.monitoring.alerts $hasRules (or .Values.replicas .Values.autoscaling.enabled) }}
+{{- if and .Values.monitoring.alerts $hasRules $hasServers }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -28,7 +29,7 @@ metadata:
   labels: {{ toJson $labels }}
 spec: {{- .Files.Get "files/alerts.yaml" | replace `job="blockscale"` (printf "job=%q" $job) | nindent 2 }}
 {{- end }}
-{{- if .Values.monitoring.dashboard }}
+{{- if and .Values.monitoring.dashboard $hasServers }}
 ---
 apiVersion: v1
 kind: ConfigMap

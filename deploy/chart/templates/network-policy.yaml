@@ -10,8 +10,7 @@ spec:
     matchLabels: {{- include "blockscale.selector" (list . "server") | nindent 6 }}
   policyTypes: [Ingress, Egress]
   ingress:
-    # Probes come from the node, which no selector can name. This port serves only health.
-    - ports: [{port: 50052}]
+    # A pod's own node, and so its probes, always gets in. Nobody else may fill the health port.
     - ports: [{port: 50051}]
       from: {{ dict "podSelector" (dict "matchLabels" $loadTest) | append .Values.networkPolicy.clients | toJson }}
     {{- /* A rule with no peers would let everyone in. */}}
