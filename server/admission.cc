@@ -104,24 +104,35 @@ absl::Status Admission::FindPlace(Lane& lane, const Job& job, std::vector<Job*>&
   return absl::OkStatus();
 }
 
+void Admission::NoteLate(const std::string& client) {
+  const auto now = std::chrono::steady_clock::now();
+  if (late_until_.insert_or_assign(client, now + std::chrono::seconds(2)).second)
+    std::erase_if(late_until_, [&](const auto& entry) { return entry.second < now; });
+}
+
+bool Admission::WasLate(const std::string& client) const {
+  const auto found = late_until_.find(client);
+  return found != late_until_.end() && std::chrono::steady_clock::now() < found->second;
+}
+
 bool Admission::TooLate(const Job& job, double work_ahead) const {
-  // Estimates are rough, so they turn calls away only while the server is evidently overloaded.
-  const auto now = std::chrono::system_clock::now();
+  // Estimates are rough, so they count only in a long queue, or for a client that has been late.
   const int64_t others = large_.running + large_.queue.size();
-  const bool overloaded = large_.queue.size() >= 2 * limits_.workers ||
-                          (others > 0 && now - last_too_late_ < std::chrono::seconds(1));
-  if (!overloaded || recent_work_ == 0) return false;
-  // Calls that run together share the device.
-  const auto together = static_cast<double>(Smaller<int64_t>(others + 1, limits_.workers));
+  const bool applies =
+      large_.queue.size() >= 2 * limits_.workers || (others > 0 && WasLate(job.client));
+  if (!applies || recent_work_ == 0) return false;
+  // Calls that run beside it share the device, and each may get twice its turns.
+  const auto beside = static_cast<double>(Smaller<int64_t>(others, limits_.workers - 1));
   constexpr double kMargin = 1.5;
-  const Seconds needed(kMargin * (work_ahead + together * job.work) * recent_seconds_ /
-                       recent_work_);
-  return needed > job.deadline - now;
+  const double work = kMargin * work_ahead + Larger(1 + 2 * beside, kMargin) * job.work;
+  const Seconds needed(work * recent_seconds_ / recent_work_);
+  return needed > job.deadline - std::chrono::system_clock::now();
 }
 
 absl::Status Admission::CheckDeadline(const Job& job) {
   if (!TooLate(job, large_.queue.WorkAhead(job))) return absl::OkStatus();
-  last_too_late_ = std::chrono::system_clock::now();
+  // A client with no other call here would never get to show that the estimate is wrong.
+  if (job.share->calls > 1 && WasLate(job.client)) NoteLate(job.client);
   return Busy("the queue is too long for the call's deadline");
 }
 
@@ -172,11 +183,6 @@ absl::Status Admission::Submit(Job& job, const Demand& demand) {
   return absl::OkStatus();
 }
 
-void Admission::NoteIfLate(const Job& job) {
-  const auto now = std::chrono::system_clock::now();
-  if (now + kDeadlineRounding >= job.deadline) last_too_late_ = now;
-}
-
 void Admission::Run(Lock& lock, Lane& lane, Job& job, Stream& stream) {
   const int64_t running_at_start = ++lane.running;
   lock.unlock();
@@ -186,7 +192,6 @@ void Admission::Run(Lock& lock, Lane& lane, Job& job, Stream& stream) {
   lock.lock();
   const double together = static_cast<double>(running_at_start + lane.running--) / 2;
   if (&lane == &small_) return;
-  NoteIfLate(job);
   constexpr double kWeight = 1.0 / 32;
   recent_seconds_ += kWeight * (took.count() / together - recent_seconds_);
   recent_work_ += kWeight * (job.work - recent_work_);
@@ -213,14 +218,13 @@ void Admission::Serve(Lane& lane, Stream& stream) {
 
 bool Admission::Withdraw(Job& job) {
   const std::scoped_lock lock(mutex_);
-  if (!large_.queue.Remove(job)) return small_.queue.Remove(job);
-  NoteIfLate(job);
-  return true;
+  return large_.queue.Remove(job) || small_.queue.Remove(job);
 }
 
 void Admission::Leave(Job& job) {
   const std::scoped_lock lock(mutex_);
   if (job.share == nullptr) return;
+  if (job.missed_deadline) NoteLate(job.client);
   Charge(job, 0);
   if (--job.share->calls == 0) shares_.erase(job.client);
 }

@@ -11,9 +11,6 @@
 
 namespace blockscale::server {
 
-// A client cancels at its deadline, which gRPC has rounded up on the way here.
-inline constexpr std::chrono::milliseconds kDeadlineRounding(20);
-
 // What a planned call asks for.
 struct Demand {
   int64_t bytes = 0;
@@ -71,7 +68,8 @@ class Admission {
   // Whether the job would end after its deadline, if `work_ahead` ran first.
   bool TooLate(const Job& job, double work_ahead) const;
   absl::Status CheckDeadline(const Job& job);
-  void NoteIfLate(const Job& job);
+  void NoteLate(const std::string& client);
+  bool WasLate(const std::string& client) const;
 
   Backend& backend_;
   const Limits limits_;
@@ -83,8 +81,8 @@ class Admission {
   // Moving averages over the large lane's jobs. The time is a job's share of the device's.
   double recent_seconds_ = 0;
   double recent_work_ = 0;
-  // When one of them last missed its deadline, or was refused because it would.
-  std::chrono::system_clock::time_point last_too_late_;
+  // By client: those that have just missed a deadline, or still send more than can meet it.
+  std::map<std::string, std::chrono::steady_clock::time_point> late_until_;
   bool band_on_caller_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;

@@ -53,7 +53,8 @@ absl::Status Authenticator::ReadTokens() {
 void Authenticator::RefreshTokens() {
   if (security_.tokens.empty()) return;
   const Tokens read = Tokens::Read(security_.tokens);
-  if (!on_disk_.IsNew(read)) return;
+  on_disk_.See(read);
+  if (!on_disk_.just_settled()) return;
   std::unique_lock lock(mutex_);
   const bool changed = tokens_.Update(read);
   lock.unlock();

@@ -86,6 +86,7 @@ class Call : public Reactor, public Job {
   // Only now has a slow reader taken its reply.
   void OnDone() override {
     Acquire();
+    missed_deadline = absl::IsDeadlineExceeded(record_.status);
     services_.admission.Leave(*this);
     OpenCalls& open_calls = services_.open_calls;
     const OpenCalls::Handle open = open_;
@@ -145,7 +146,9 @@ class Call : public Reactor, public Job {
   }
 
   absl::Status WhyCancelled() const {
-    if (std::chrono::system_clock::now() + kDeadlineRounding >= deadline) {
+    // A client cancels at its deadline, which gRPC has rounded up on the way here.
+    constexpr std::chrono::milliseconds kRounding(20);
+    if (std::chrono::system_clock::now() + kRounding >= deadline) {
       return absl::DeadlineExceededError("the call's deadline passed");
     }
     return absl::CancelledError("the call was cancelled");

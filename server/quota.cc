@@ -15,8 +15,7 @@ absl::StatusOr<std::shared_ptr<void>> Quota::Take(const std::string& client, int
     return absl::ResourceExhaustedError(
         absl::StrCat(amount, " more would pass ", name_, ", with ", used_, " in use"));
   }
-  const auto found = held_.find(client);
-  const int64_t own = found == held_.end() ? 0 : found->second;
+  const int64_t own = HeldBy(client);
   if (amount > most_for_one_ - own) {
     return absl::ResourceExhaustedError(absl::StrCat("one client may hold ", most_for_one_, " of ",
                                                      name_, "; this one has ", own,
@@ -34,6 +33,16 @@ void Quota::Return(const std::string& client, int64_t amount) {
   used_ -= amount;
   held_[client] -= amount;
   if (held_[client] == 0) held_.erase(client);
+}
+
+int64_t Quota::HeldBy(const std::string& client) const {
+  const auto found = held_.find(client);
+  return found == held_.end() ? 0 : found->second;
+}
+
+int64_t Quota::ShareLeft(const std::string& client) const {
+  const std::scoped_lock lock(mutex_);
+  return most_for_one_ - HeldBy(client);
 }
 
 int64_t Quota::used() const {

@@ -19,10 +19,13 @@ class Quota {
   absl::StatusOr<std::shared_ptr<void>> Take(const std::string& client, int64_t amount);
 
   int64_t used() const;
-  int64_t most_for_one() const { return most_for_one_; }
+  // What the client could still take if no other held any.
+  int64_t ShareLeft(const std::string& client) const;
 
  private:
   void Return(const std::string& client, int64_t amount);
+  // REQUIRES: mutex_ is held.
+  int64_t HeldBy(const std::string& client) const;
 
   const std::string name_;
   const int64_t total_;

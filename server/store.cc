@@ -10,10 +10,12 @@ constexpr int64_t kEntryBytes = 4096;
 
 absl::StatusOr<std::shared_ptr<void>> Store::MakeRoom(const std::string& client, int64_t bytes) {
   absl::StatusOr<std::shared_ptr<void>> charge = bytes_.Take(client, bytes);
-  if (charge.ok() || bytes > bytes_.most_for_one()) return charge;
+  if (charge.ok() || bytes > limits_.resident_budget_bytes) return charge;
   DropExpired();
-  // A client that is only past its own share gains nothing from others' packs.
-  DropPacksAndSpares(bytes > limits_.resident_budget_bytes - used_bytes() ? nullptr : &client);
+  DropPacksAndSpares(&client);
+  // A client that is past its own share gains nothing from others' packs.
+  if (bytes <= bytes_.ShareLeft(client) && bytes > limits_.resident_budget_bytes - used_bytes())
+    DropPacksAndSpares(nullptr);
   return bytes_.Take(client, bytes);
 }
 

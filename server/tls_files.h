@@ -14,28 +14,24 @@ namespace blockscale::server {
 
 // gRPC would take up broken or mismatched files, and fail every handshake. So it watches copies in
 // memory, which change only to a set that has been checked.
-class TlsFiles {
+class CheckedFiles {
  public:
-  explicit TlsFiles(const Security& security)
-      : paths_{security.certificate, security.key, security.client_ca} {}
+  enum File : uint8_t { kCertificate, kKey, kAuthorities, kFiles };
+  using Texts = std::array<std::string, kFiles>;
 
-  // Plaintext without a certificate. Call it once, and keep this while they are in use.
-  absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Open();
-  // From one thread at a time.
+  // A path is empty for no file.
+  explicit CheckedFiles(Texts paths) : paths_(std::move(paths)) {}
+
+  absl::Status Open();
   void Refresh();
-
-  // These two are thread-safe. Whether the files on disk are not the ones in force.
+  // Empty for no file.
+  std::string PathOfCopy(File file) const;
   bool faulty() const { return faulty_; }
-  // Of the certificate in force, as Unix time; 0 without one.
   int64_t expiry() const { return expiry_; }
 
  private:
-  enum : uint8_t { kCertificate, kKey, kAuthorities, kFiles };
-  using Texts = std::array<std::string, kFiles>;
-
   absl::StatusOr<Texts> Read() const;
   absl::Status Adopt(const absl::StatusOr<Texts>& texts);
-  std::string PathOfCopy(int file) const;
 
   const Texts paths_;
   std::array<Descriptor, kFiles> copies_;
@@ -43,6 +39,33 @@ class TlsFiles {
   Texts in_force_;
   std::atomic<bool> faulty_ = false;
   std::atomic<int64_t> expiry_ = 0;
+};
+
+class TlsFiles {
+ public:
+  explicit TlsFiles(const Security& security)
+      : security_(security),
+        identity_({security.certificate, security.key, ""}),
+        authorities_({"", "", security.client_ca}) {}
+
+  // Plaintext without a certificate. Call it once, and keep this while they are in use.
+  absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> Open();
+  // From one thread at a time.
+  void Refresh() {
+    identity_.Refresh();
+    authorities_.Refresh();
+  }
+
+  // These two are thread-safe. Whether the files on disk cannot take effect.
+  bool faulty() const { return identity_.faulty() || authorities_.faulty(); }
+  // Of the certificate in force, as Unix time; 0 without one.
+  int64_t expiry() const { return identity_.expiry(); }
+
+ private:
+  const Security security_;
+  // Apart, so that a faulty key does not hold up the removal of an authority.
+  CheckedFiles identity_;
+  CheckedFiles authorities_;
 };
 
 }  // namespace blockscale::server

@@ -35,7 +35,9 @@ Tokens Tokens::Read(const std::string& path) try {
   for (const auto& entry : std::filesystem::directory_iterator(path)) {
     const std::string name = entry.path().filename();
     // For a moment, a Secret has a link to a key that was removed.
-    if (!IsNoClient(name) && entry.exists()) tokens.AddFile(entry.path(), name);
+    std::error_code error;
+    const bool gone = entry.status(error).type() == std::filesystem::file_type::not_found;
+    if (!IsNoClient(name) && !gone) tokens.AddFile(entry.path(), name);
   }
   return tokens;
 } catch (const std::filesystem::filesystem_error& error) {
@@ -62,7 +64,9 @@ void Tokens::AddFile(const std::string& path, const std::string& name) {
     const absl::Status status =
         words.size() == 2 ? Within(place, Add(words[0], words[1]))
                           : Invalid(place, " is not ", name.empty() ? "NAME TOKEN" : "one token");
-    if (!status.ok()) Fail(words[0], status);
+    if (status.ok()) continue;
+    // Two lines may have run together.
+    for (const std::string& word : name.empty() ? words : std::vector{name}) Fail(word, status);
   }
 }
 

@@ -17,7 +17,7 @@ class Tokens {
   const absl::Status& fault() const { return fault_; }
 
   // Takes what was read, but keeps the present tokens of a name with a faulty entry, or all if no
-  // entry was sound. So one typo neither locks a client out nor holds up another's revocation.
+  // entry was sound. So a mistyped token neither locks its client out nor holds up a revocation.
   // Returns whether any token changed.
   bool Update(Tokens read);
 

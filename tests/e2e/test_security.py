@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -109,9 +110,25 @@ def test_only_a_sound_set_of_tls_files_takes_effect(start_server):
     Path("clients.crt").write_text(old + new)
     eventually(lambda: serves("carol"))
     assert serves("alice")
+    Path("server.key").write_text("")
     Path("clients.crt").write_text(new)
     eventually(lambda: not serves("alice"))
     assert serves("carol")
+
+
+def test_a_renewal_that_met_a_lack_of_descriptors_is_tried_again(start_server):
+    server = start_server(*identity("server"))
+    issue("next")
+    issue("renewed", "next")
+    pid = server.process.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    first_free = min(set(range(1000)) - set(map(int, os.listdir(f"/proc/{pid}/fd"))))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (first_free + 1, limits[1]))
+    for ending in ["crt", "key"]:
+        os.replace(f"renewed.{ending}", f"server.{ending}")
+    eventually(lambda: "Too many open files" in server.log.read_text())
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    eventually(lambda: info(server, "--tls-ca", "next.crt").returncode == 0)
 
 
 def test_an_expired_certificate_is_named(server):
@@ -185,10 +202,13 @@ def test_a_typo_neither_locks_its_client_out_nor_holds_up_a_revocation(start_ser
     for backup in ["bob~", "bob.bak"]:
         Path("folder", backup).write_text(BOB)
     write(alice="short", bob=BOB + "-new", carol=carol)
+    Path("file").write_text(f"bob {BOB}-new\nalice short carol {carol}\n")
+    Path("folder/loop").symlink_to("loop")
     eventually(lambda: Stock(server.address, BOB).refusal("Describe").startswith("UNAUTH"))
     for token in [ALICE, BOB + "-new", carol]:
         Stock(server.address, token).call("Describe")
     assert server.metric("credentials_faulty", kind="tokens") == 1
+    Path("folder/loop").unlink()
     # A token that two names claim stays its first owner's.
     handle = Stock(server.address, carol).call("Upload", tensor=ones(1)).handle
     write(alice=carol, bob=BOB, carol=carol)

@@ -124,7 +124,7 @@ TEST_F(Fairness, ACallThatWouldMissItsDeadlineIsRefusedAtOnce) {
   RunAll();
 }
 
-TEST_F(Fairness, AfterOneMissAShortQueueRefusesTheSame) {
+TEST_F(Fairness, AShortQueueDoesSoOnlyToAClientThatHasBeenLate) {
   takes_ = std::chrono::milliseconds(20);
   Start({});
   RunAll();
@@ -136,10 +136,12 @@ TEST_F(Fairness, AfterOneMissAShortQueueRefusesTheSame) {
   Must(Submit("b", endless, {}));
   Task& late = tasks_.back();
   ASSERT_TRUE(admission_->Withdraw(late));
+  late.missed_deadline = true;
   late.Done();
   EXPECT_THAT(Submit("b", endless), Refused(kBusy, "deadline"));
-  Must(Submit("c"));
-  EXPECT_EQ(RunAll(), "-ac");
+  Must(Submit("b"));
+  Must(Submit("c", endless));
+  EXPECT_EQ(RunAll(), "-abc");
   // An idle server tries whatever it is given.
   Must(Submit("b", endless));
   Must(tasks_.back().result.get());

@@ -34,7 +34,7 @@ template:
         args:
           {{- $args := list (print "/data/" $convert.source) "-o" (print "/data/" $convert.destination) "--format" $convert.format }}
           {{- /* Some runtimes show a pod every GPU, though it asked for none. */}}
-          {{- if not (toJson $convert.args | contains "\"--device") }}
+          {{- if not (or (toJson $convert.args | regexMatch "\"--(device|server)") (toJson $convert.resources | regexMatch "(nvidia|amd)[.]com/")) }}
           {{- $args = append $args "--device=cpu" }}
           {{- end }}
           {{- include "blockscale.args" (concat $args $convert.args) | indent 10 }}
