@@ -25,7 +25,7 @@ from safetensors.numpy import load_file, save_file
 
 BIN = Path(__file__).resolve().parents[1] / "build/bin"
 SHAPE = (16384, 8192)
-ROUNDS, REQUESTS = 5, 3
+ROUNDS, REQUESTS = 7, 5
 
 # blockscale-load's flags, and the share of its rate that Python must reach.
 TRANSPORTS = {

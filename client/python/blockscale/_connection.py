@@ -31,8 +31,9 @@ _OUTAGE_SECONDS = 3
 _LOST = ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN")
 _MOST_SERVERS = 16
 _FOREVER_SECONDS = 1e8
-# An RPC costs Python about as much as copying 2 MiB through a slot does, so those bands are larger.
-_BAND = 2 << 20
+# An RPC costs Python about as much as copying 2 MiB does, so its bands are large. Those in messages
+# stay under gRPC's usual limit of 4 MiB.
+_BAND = 7 << 19
 _SLOT_BAND = 8 << 20
 _HEAP_BYTES = 24 << 20
 _SUMMED = [
