@@ -26,15 +26,21 @@ def load(generator: list[str], flags: str) -> dict[str, Any]:
     return report
 
 
-def share_of_peak(gemm: list[str], deadline: str) -> float:
-    peak = max(stage["goodput"] for stage in load(gemm, "--concurrency 2,8")["stages"])
-    report = load(gemm, f"{OVERLOAD} --timeout {deadline} --rate {5 * peak}")
+def one_round(gemm: list[str], deadline: str) -> list[float]:
+    """The goodput of each closed loop, and last that of the open one."""
+    closed = [stage["goodput"] for stage in load(gemm, "--concurrency 2,8")["stages"]]
+    report = load(gemm, f"{OVERLOAD} --timeout {deadline} --rate {5 * max(closed)}")
     stage = report["stages"][0]
     print(
-        f"  peak {peak:.0f}/s; {report['requests']} sent and {stage['unsent']} unsent;",
-        f"goodput {stage['goodput']:.0f}/s; errors {report['errors_by_code']}",
+        f"  peak {max(closed):.1f}/s; {report['requests']} sent and {stage['unsent']} unsent;",
+        f"goodput {stage['goodput']:.1f}/s; errors {report['errors_by_code']}",
     )
-    return float(stage["goodput"] / peak)
+    return [*closed, stage["goodput"]]
+
+
+def share_of_peak(rounds: list[list[float]]) -> float:
+    *closed, overloaded = map(statistics.fmean, zip(*rounds, strict=True))
+    return overloaded / max(closed)
 
 
 def measure(placing: str, server_cores: list[int], generator_cores: list[int]) -> None:
@@ -50,8 +56,8 @@ def measure(placing: str, server_cores: list[int], generator_cores: list[int]) -
             for shape, deadline in CASES:
                 gemm = [*generator, "--shape", shape, "--duration=6s"]
                 load(gemm, "--verify --requests 4")
-                shares = [share_of_peak(gemm, deadline) for _ in range(ROUNDS)]
-                share = statistics.median(shares)
+                rounds = [one_round(gemm, deadline) for _ in range(ROUNDS)]
+                share, shares = share_of_peak(rounds), [share_of_peak([each]) for each in rounds]
                 print(
                     f"{shape} within {deadline}, {placing}: {share:.2f} of the peak",
                     f"({min(shares):.2f} to {max(shares):.2f}; target {TARGET}):",

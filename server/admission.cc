@@ -106,13 +106,13 @@ absl::Status Admission::FindPlace(Lane& lane, const Job& job, std::vector<Job*>&
 
 void Admission::NoteLate(const std::string& client) {
   const auto now = std::chrono::steady_clock::now();
-  if (late_until_.insert_or_assign(client, now + std::chrono::seconds(2)).second)
-    std::erase_if(late_until_, [&](const auto& entry) { return entry.second < now; });
+  if (late_.insert_or_assign(client, Lateness{now + std::chrono::seconds(2)}).second)
+    std::erase_if(late_, [&](const auto& entry) { return entry.second.until < now; });
 }
 
 bool Admission::WasLate(const std::string& client) const {
-  const auto found = late_until_.find(client);
-  return found != late_until_.end() && std::chrono::steady_clock::now() < found->second;
+  const auto found = late_.find(client);
+  return found != late_.end() && std::chrono::steady_clock::now() < found->second.until;
 }
 
 bool Admission::TooLate(const Job& job, double work_ahead) const {
@@ -131,8 +131,7 @@ bool Admission::TooLate(const Job& job, double work_ahead) const {
 
 absl::Status Admission::CheckDeadline(const Job& job) {
   if (!TooLate(job, large_.queue.WorkAhead(job))) return absl::OkStatus();
-  // A client with no other call here would never get to show that the estimate is wrong.
-  if (job.share->calls > 1 && WasLate(job.client)) NoteLate(job.client);
+  if (WasLate(job.client)) late_[job.client].refused = true;
   return Busy("the queue is too long for the call's deadline");
 }
 
@@ -192,6 +191,8 @@ void Admission::Run(Lock& lock, Lane& lane, Job& job, Stream& stream) {
   lock.lock();
   const double together = static_cast<double>(running_at_start + lane.running--) / 2;
   if (&lane == &small_) return;
+  // Refusals alone prolong nothing, or a wrong estimate could shut a client out for good.
+  if (WasLate(job.client) && late_[job.client].refused) NoteLate(job.client);
   constexpr double kWeight = 1.0 / 32;
   recent_seconds_ += kWeight * (took.count() / together - recent_seconds_);
   recent_work_ += kWeight * (job.work - recent_work_);

@@ -53,6 +53,10 @@ class Admission {
     std::condition_variable changed;
     int64_t running = 0;
   };
+  struct Lateness {
+    std::chrono::steady_clock::time_point until;
+    bool refused = false;  // Since `until` was set.
+  };
   using Lock = std::unique_lock<std::mutex>;
 
   absl::Status AddWorker(Lane& lane);
@@ -82,7 +86,7 @@ class Admission {
   double recent_seconds_ = 0;
   double recent_work_ = 0;
   // By client: those that have just missed a deadline, or still send more than can meet it.
-  std::map<std::string, std::chrono::steady_clock::time_point> late_until_;
+  std::map<std::string, Lateness> late_;
   bool band_on_caller_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;
