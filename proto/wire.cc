@@ -3,6 +3,8 @@
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 
+#include <atomic>
+
 #include "kernels/format/status.h"
 
 namespace blockscale {
@@ -182,9 +184,15 @@ class Rewriter {
 };
 
 grpc::Slice SliceOf(ByteSpan bytes, const std::shared_ptr<const void>& keeper) {
-  using Keeper = std::shared_ptr<const void>;
+  // gRPC may free it on any thread. The flag repeats gRPC's ordering for ThreadSanitizer.
+  struct Held {
+    explicit Held(std::shared_ptr<const void> kept) : keeper(std::move(kept)) { made = true; }
+    ~Held() { std::ignore = made.load(); }
+    std::shared_ptr<const void> keeper;
+    std::atomic<bool> made;
+  };
   return {const_cast<uint8_t*>(bytes.data()), bytes.size(),
-          [](void* held) { delete static_cast<Keeper*>(held); }, new Keeper(keeper)};
+          [](void* held) { delete static_cast<Held*>(held); }, new Held(keeper)};
 }
 
 }  // namespace

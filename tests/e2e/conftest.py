@@ -16,9 +16,9 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = ROOT / "build/bin"
 
 
-def blockscale(*arguments, **options):
+def blockscale(*arguments, timeout=120, **options):
     command = [BIN / "blockscale", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def succeeds(*arguments, **options):

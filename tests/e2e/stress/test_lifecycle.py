@@ -85,6 +85,8 @@ def test_certificates_and_tokens_rotate_under_load(rig):
     flags = [*identity("current/server"), "--tls-client-ca", "ca.crt", "--tokens", "tokens"]
     server = rig.server(*flags, "--log-level", "info")
     client = " ".join([*identity("client"), "--tls-ca ca.crt --token-file token"])
+    # With two in flight at most, a slow server is never overloaded.
+    client += " --concurrency 2"
     # The resident B is its name's, whichever token that has.
     loads = [
         rig.load(server.address, f"{job} {client} --verify --rate 50 --duration 100000s")

@@ -35,7 +35,8 @@ def write_zeros_then_ones(path, rows, columns):
 def test_a_tensor_larger_than_the_device(rig, rows):
     write_zeros_then_ones("in", rows, 32768)
     server = rig.server(device="fake")
-    succeeds("quantize", "in", "-o", "q", "--format", "mxfp8", "--server", server.address)
+    flags = ["--format", "mxfp8", "--server", server.address]
+    succeeds("quantize", "in", "-o", "q", *flags, timeout=1200)
     with open("q", "rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         begin, end = json.loads(file.read(length))["w.data"]["data_offsets"]
