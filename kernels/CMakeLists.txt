@@ -10,7 +10,7 @@ target_link_libraries(blockscale_format PUBLIC absl::status absl::statusor absl:
 
 add_library(blockscale_kernels
   gemm_call.cc gemm_oracle.cc host_backend.cc host_tensor.cc memory_pool.cc pack_cache.cc
-  reference/reference_backend.cc runner.cc samples.cc self_test.cc)
+  reference/reference_backend.cc runner.cc samples.cc self_test.cc workspace.cc)
 target_link_libraries(blockscale_kernels PUBLIC blockscale_format)
 
 add_library(blockscale_cpu

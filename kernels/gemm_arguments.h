@@ -29,15 +29,17 @@ class PackCache {
                                                           Stream& stream, const Fill& fill) = 0;
 };
 
-// Device memory that lasts until the call's work is done.
+// Device memory for the work that is queued on one stream until the next Reclaim.
 class Workspace {
  public:
   virtual ~Workspace() = default;
-  // Uninitialised.
+  // Uninitialised. RESOURCE_EXHAUSTED leaves the GEMM to the next kernel.
   virtual absl::StatusOr<uint8_t*> Scratch(int64_t bytes) = 0;
   // From `cache` if that is not null and has room, and otherwise made in scratch memory.
   virtual absl::StatusOr<Pack> Packed(PackCache* cache, const std::string& key, int64_t bytes,
                                       const PackCache::Fill& fill) = 0;
+  // Takes back all scratch memory. The stream's order keeps it from work that is queued already.
+  virtual void Reclaim() = 0;
 };
 
 // Lines of K values: `lines` of them, from `first_line` of a plane or of an unquantized matrix.

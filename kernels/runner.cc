@@ -25,8 +25,11 @@ QuantizeArgs MakeQuantizeArgs(const MatrixView& input, const QuantizedView& outp
   return args;
 }
 
-Runner::Runner(Backend& backend, Stream& stream, KernelChoice choice)
-    : backend_(backend), stream_(stream), choice_(std::move(choice)) {}
+Runner::Runner(Backend& backend, Stream& stream, KernelChoice choice, int64_t workspace_bytes)
+    : backend_(backend),
+      stream_(stream),
+      choice_(std::move(choice)),
+      workspace_(backend, stream, workspace_bytes) {}
 
 // Queued work may still use the buffers.
 Runner::~Runner() { stream_.Synchronize().IgnoreError(); }
@@ -35,20 +38,6 @@ absl::StatusOr<uint8_t*> Runner::Scratch(int64_t bytes) {
   BS_ASSIGN_OR_RETURN(const Buffer buffer, backend_.Allocate(bytes));
   held_.push_back(buffer);
   return buffer.get();
-}
-
-absl::StatusOr<Pack> Runner::Packed(PackCache* cache, const std::string& key, int64_t bytes,
-                                    const PackCache::Fill& fill) {
-  if (cache != nullptr) {
-    BS_ASSIGN_OR_RETURN(const std::shared_ptr<const Pack> kept,
-                        cache->Get(key, bytes, stream_, fill));
-    held_.push_back(kept);
-    if (kept != nullptr) return *kept;
-  }
-  Pack pack;
-  BS_ASSIGN_OR_RETURN(pack.bytes, Scratch(bytes));
-  BS_RETURN_IF_ERROR(fill(pack));
-  return pack;
 }
 
 absl::StatusOr<uint8_t*> Runner::In(std::span<const uint8_t> host) {
@@ -77,6 +66,7 @@ absl::Status Runner::Launch(const Args& args) {
   absl::Status no_room;
   for (const Kernel<Args>* kernel : KernelsFor(backend_, args, choice_)) {
     absl::Status status = kernel->run(stream_, args);
+    workspace_.Reclaim();
     if (absl::IsUnimplemented(status)) continue;
     // A later GEMM kernel may need no room for widened operands, and it rewrites all the output.
     if (std::is_same_v<Args, GemmArgs> && absl::IsResourceExhausted(status)) {
@@ -189,7 +179,7 @@ absl::Status Runner::Merge(const QuantizedView& piece, int64_t first_row,
 }
 
 absl::Status Runner::Gemm(const GemmCall& call) {
-  const GemmArgs args{GroupsOf(call), this};
+  const GemmArgs args{GroupsOf(call), &workspace_};
   return args.groups.empty() ? absl::OkStatus() : Launch(args);
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/backend.h"
 #include "kernels/format/storage.h"
 #include "kernels/gemm_call.h"
+#include "kernels/workspace.h"
 
 namespace blockscale {
 
@@ -44,12 +45,14 @@ std::vector<const Kernel<Args>*> KernelsFor(Backend& backend, const Args& args,
 
 // Views given to the operations point into the back end's memory, and their sizes agree.
 // Operations only queue work: results stand after Finish.
-class Runner : public Workspace {
+class Runner {
  public:
-  Runner(Backend& backend, Stream& stream, KernelChoice choice = {});
+  // A GEMM kernel that needs more than `workspace_bytes` gives way to one that needs less.
+  Runner(Backend& backend, Stream& stream, KernelChoice choice = {},
+         int64_t workspace_bytes = kNoWorkspaceLimit);
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
-  ~Runner() override;
+  ~Runner();
 
   // Where kernels find these host bytes: in place, or in a copy on the device.
   absl::StatusOr<uint8_t*> In(std::span<const uint8_t> host);
@@ -58,10 +61,8 @@ class Runner : public Workspace {
   void CopyOnFinish(std::span<uint8_t> host, uint8_t* device) {
     outputs_.emplace_back(host, device);
   }
-  // These two last as long as the runner.
-  absl::StatusOr<uint8_t*> Scratch(int64_t bytes) override;
-  absl::StatusOr<Pack> Packed(PackCache* cache, const std::string& key, int64_t bytes,
-                              const PackCache::Fill& fill) override;
+  // Uninitialised device memory that lasts as long as the runner.
+  absl::StatusOr<uint8_t*> Scratch(int64_t bytes);
   absl::Status Finish();
 
   absl::Status Quantize(const MatrixView& input, const QuantizedView& output,
@@ -96,7 +97,8 @@ class Runner : public Workspace {
   Stream& stream_;
   KernelChoice choice_;
   std::string kernel_used_ = kNoKernel;
-  std::vector<std::shared_ptr<const void>> held_;
+  BoundedWorkspace workspace_;
+  std::vector<Buffer> held_;
   std::vector<std::pair<std::span<uint8_t>, uint8_t*>> outputs_;
   uint8_t* bad_input_ = nullptr;
 };

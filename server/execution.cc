@@ -59,7 +59,8 @@ absl::StatusOr<std::optional<Demand>> Execution::Plan(grpc::ByteBuffer& request)
                                               " bytes, and the limit is ", limits.max_message_bytes,
                                               "; cut the call into bands"));
   }
-  if (const double flops = operation_->work * kFlopsPerByte; flops > limits.max_gemm_flops) {
+  if (const double flops = operation_->work * limits.flops_per_byte;
+      flops > limits.max_gemm_flops) {
     return absl::OutOfRangeError(absl::StrCat("the call's work is that of ", flops,
                                               " flops, and the limit is ", limits.max_gemm_flops,
                                               "; cut it into several"));
@@ -74,7 +75,8 @@ absl::StatusOr<std::optional<Demand>> Execution::Plan(grpc::ByteBuffer& request)
 
 absl::Status Execution::Run(Stream& stream, const std::function<absl::Status(Stage)>& end_stage) {
   absl::Status status = Guarded([&] {
-    Runner runner(environment_.backend, stream, environment_.kernel);
+    Runner runner(environment_.backend, stream, environment_.kernel,
+                  environment_.limits.gemm_workspace_bytes);
     BS_RETURN_IF_ERROR(io_.AwaitExporters(stream));
     BS_RETURN_IF_ERROR(operation_->StageIn(runner));
     io_.inbound().FreePayloads();

@@ -7,6 +7,9 @@
 namespace blockscale::server {
 namespace {
 
+// A GEMM library's own workspace, and as much again.
+constexpr int64_t kLeastWorkspaceBytes = int64_t{64} << 20;
+
 void AddFlags(CLI::App& app, Flags& flags) {
   Limits& limits = flags.server.limits;
   const auto bytes_within = [](CLI::Option* option, int64_t least, int64_t most) {
@@ -57,13 +60,18 @@ void AddFlags(CLI::App& app, Flags& flags) {
   bytes_within(app.add_option("--resident-budget-bytes", flags.resident_budget_bytes,
                               "Memory for resident tensors; default a quarter of the device's"),
                0, int64_t{1} << 50);
+  bytes_within(app.add_option("--gemm-workspace-bytes", flags.gemm_workspace_bytes,
+                              "GPU memory for each running GEMM's repacked operands and sums; "
+                              "default a quarter of the GPU's, divided among the workers"),
+               kLeastWorkspaceBytes, int64_t{1} << 50);
   bytes_within(app.add_option("--region-budget-bytes", limits.region_budget_bytes,
                               "Shared memory of clients that may be mapped"),
                0, int64_t{1} << 46);
   app.add_option("--max-regions", limits.max_regions, "Shared regions of all clients")
       ->check(CLI::Range(0, 1 << 16));
   bytes_within(app.add_option("--memory-limit-bytes", flags.memory_limit_bytes,
-                              "What the default budgets are shares of; default the cgroup's limit"),
+                              "What the default budgets and the CPU's threads must fit in; "
+                              "default the cgroup's limit"),
                256 << 20, int64_t{1} << 50);
   app.add_option("--max-connections", limits.max_connections, "Open connections")
       ->check(CLI::Range(1, 1 << 20));
@@ -100,6 +108,11 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   return flags;
 }
 
+int64_t Flags::MostCpuThreads() const {
+  constexpr int64_t kLimitPerThread = int64_t{32} << 20;
+  return Larger<int64_t>(memory_limit_bytes.value_or(MemoryLimit()) / kLimitPerThread, 1);
+}
+
 void Flags::FitLimitsTo(const DeviceInfo& device_info) {
   Limits& limits = server.limits;
   const int64_t memory = memory_limit_bytes.value_or(MemoryLimit());
@@ -112,9 +125,12 @@ void Flags::FitLimitsTo(const DeviceInfo& device_info) {
                         : Smaller(limits.max_message_bytes, limits.call_budget_bytes / 4));
   limits.resident_budget_bytes = resident_budget_bytes.value_or(
       (device_info.shares_host_memory ? memory : device_info.memory_bytes) / 4);
-  constexpr double kGpuSpeedup = 256;
-  limits.max_gemm_flops = max_gemm_flops.value_or(
-      limits.max_gemm_flops * (device_info.shares_host_memory ? 1 : kGpuSpeedup));
+  limits.gemm_workspace_bytes = gemm_workspace_bytes.value_or(
+      Larger(device_info.memory_bytes / 4 / limits.workers, kLeastWorkspaceBytes));
+  // A GPU multiplies far faster than a CPU, while a call's bytes reach it no faster.
+  const double speedup = device_info.shares_host_memory ? 1 : 256;
+  limits.max_gemm_flops = max_gemm_flops.value_or(limits.max_gemm_flops * speedup);
+  limits.flops_per_byte *= speedup;
 }
 
 }  // namespace blockscale::server

@@ -28,7 +28,7 @@ class GemmOperation : public OperationOn<v1::GemmRequest, v1::GemmResponse> {
     reply_bytes = result_.reply_bytes();
     if (options_.a_recipe) scratch_bytes = QuantizedA().TotalBytes();
     work = Flops(output.extent(), Along(options_.a_direction, specs.a.extent()).columns) /
-               kFlopsPerByte +
+               environment_.limits.flops_per_byte +
            static_cast<double>(
                Larger(output.TotalBytes(), output.extent().rows * request_.output_row_stride()) +
                specs.a.TotalBytes());

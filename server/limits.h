@@ -7,8 +7,6 @@
 namespace blockscale::server {
 
 inline constexpr int kMaxCallsPerConnection = 1024;
-// How many flops of a GEMM take as long as a byte of any other kernel.
-inline constexpr double kFlopsPerByte = 16;
 
 struct Limits {
   int64_t max_message_bytes = int64_t{64} << 20;
@@ -16,6 +14,7 @@ struct Limits {
   int max_queued_calls = 1024;
   int64_t call_budget_bytes = int64_t{1} << 30;
   int64_t resident_budget_bytes = int64_t{4} << 30;
+  int64_t gemm_workspace_bytes = int64_t{1} << 30;  // For each call that runs.
   std::chrono::duration<double> resident_ttl = std::chrono::minutes(10);
   int64_t region_budget_bytes = int64_t{64} << 30;
   int max_regions = 1024;
@@ -26,6 +25,8 @@ struct Limits {
   // What one client may hold of the limits on resident tensors and regions.
   double client_share = 1;
   double max_gemm_flops = 0x1p44;
+  // How many flops of a GEMM take as long as a byte of any other operation.
+  double flops_per_byte = 16;
   std::chrono::duration<double> transfer_timeout = std::chrono::minutes(2);
 };
 

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "kernels/cpu/cpu_backend.h"
 #include "proto/tuning.h"
 #include "server/flags.h"
 #include "server/log.h"
@@ -32,6 +33,7 @@ absl::Status Serve(Flags flags, DeviceOpener open_device) {
   const auto log_no_gpu = [](const absl::Status& why) {
     Log(LogLevel::kInfo, "no_gpu", {{"reason", std::string(why.message())}});
   };
+  const auto thread_limit = LimitCpuThreads(flags.MostCpuThreads());
   BS_ASSIGN_OR_RETURN(const auto backend, open_device(flags.device, {.on_no_gpu = log_no_gpu}));
   const DeviceInfo& device = backend->info();
   flags.FitLimitsTo(device);

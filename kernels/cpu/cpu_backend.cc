@@ -1,6 +1,6 @@
 #include "kernels/cpu/cpu_backend.h"
 
-#include <tbb/info.h>
+#include <tbb/global_control.h>
 
 #include <mutex>
 
@@ -63,8 +63,8 @@ class CpuBackend : public HostBackend {
 }  // namespace cpu
 
 std::unique_ptr<Backend> NewCpuBackend() {
-  auto backend = std::make_unique<cpu::CpuBackend>(
-      "cpu", absl::StrCat("CPU, ", tbb::info::default_concurrency(), " threads"));
+  auto backend =
+      std::make_unique<cpu::CpuBackend>("cpu", absl::StrCat("CPU, ", cpu::Threads(), " threads"));
   cpu::AddQuantizeKernels(*backend);
   cpu::AddDequantizeKernels(*backend);
   cpu::AddAmaxKernels(*backend);
@@ -72,6 +72,11 @@ std::unique_ptr<Backend> NewCpuBackend() {
   backend->kernels<MeasureArgs>().emplace_back("cpu-runs", cpu::Measure);
   backend->kernels<MergeArgs>().emplace_back("cpu-runs", cpu::Merge);
   return backend;
+}
+
+std::shared_ptr<const void> LimitCpuThreads(int64_t threads) {
+  return std::make_shared<tbb::global_control>(tbb::global_control::max_allowed_parallelism,
+                                               Smaller(threads, cpu::Threads()));
 }
 
 }  // namespace blockscale

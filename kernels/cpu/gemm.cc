@@ -1,8 +1,6 @@
 // The CPU GEMM kernel: cuts every group's output into tiles, for one pool of threads.
-#include <tbb/info.h>
-
-#include "hwy/aligned_allocator.h"
 #include "kernels/cpu/gemm.h"
+#include "hwy/aligned_allocator.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/tiles.h"
 
@@ -56,7 +54,7 @@ Multiplier& OfThisThread() {
 
 absl::Status Gemm(Stream& stream, const GemmArgs& args) {
   const int64_t groups = std::ssize(args.groups);
-  const int64_t wanted_tiles = CeilDiv(4 * tbb::info::default_concurrency(), groups);
+  const int64_t wanted_tiles = CeilDiv(4 * Threads(), groups);
   const auto multiply_group = [&](const Tile& index, const Tile&) HWY_ATTR {
     const GemmGroup& group = args.groups[index.row];
     const auto multiply_tile = [&](const Tile& tile, const Tile&) HWY_ATTR {

@@ -1,10 +1,18 @@
 #include "kernels/cpu/tiles.h"
 
+#include <tbb/global_control.h>
+#include <tbb/info.h>
 #include <tbb/parallel_for.h>
 
 #include "hwy/cache_control.h"
 
 namespace blockscale::cpu {
+
+int64_t Threads() {
+  using tbb::global_control;
+  const size_t allowed = global_control::active_value(global_control::max_allowed_parallelism);
+  return Smaller<int64_t>(tbb::info::default_concurrency(), static_cast<int64_t>(allowed));
+}
 
 absl::Status ForEachTile(const Stream& stream, Extent matrix, Extent tile, TileOrder order,
                          absl::FunctionRef<void(const Tile&, const Tile&)> visit) {

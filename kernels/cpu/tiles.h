@@ -15,6 +15,9 @@ struct Tile {
 
 enum class TileOrder : uint8_t { kAcrossFirst, kDownFirst };
 
+// How many threads ForEachTile may use.
+int64_t Threads();
+
 // Calls visit(tile, next) for each tile, where `next` is the one that this thread is likely to take
 // after it. Stops early with CANCELLED.
 absl::Status ForEachTile(const Stream& stream, Extent matrix, Extent tile, TileOrder order,

@@ -9,8 +9,9 @@ LtType TypeOfValues(DType dtype) { return static_cast<LtType>(dtype); }
 absl::Status Multiply(const LtRoute& route, Stream& stream, const GemmArgs& args) {
   Packer packer(stream, *args.workspace);
   if (route.check != nullptr) BS_RETURN_IF_ERROR(packer.Require(route.check, args));
-  BS_ASSIGN_OR_RETURN(uint8_t* const workspace, args.workspace->Scratch(kLtWorkspaceBytes));
   for (const GemmGroup& group : args.groups) {
+    args.workspace->Reclaim();
+    BS_ASSIGN_OR_RETURN(uint8_t* const workspace, args.workspace->Scratch(kLtWorkspaceBytes));
     LtProduct product{RoundUp(group.a.lines, route.multiple.rows),
                       RoundUp(group.b.lines, route.multiple.columns),
                       RoundUp(group.a.depth, route.depth_multiple)};

@@ -43,6 +43,8 @@ struct Shared {
   int registered = 0;  // Ranges of host memory that are pinned in place.
 };
 Shared NowShared();
+// The most device memory that was held at once since the last call.
+int64_t TakePeakDeviceBytes();
 
 // Threads run in the opposite order in every other block, so a missing barrier shows whichever way
 // the data flows. Aborts if some threads wait at a barrier or shuffle that others never reach.

@@ -50,6 +50,8 @@ struct Runtime {
   std::map<Queue*, std::shared_ptr<Queue>> queues;
   std::map<uint64_t, Recording> recordings;  // By the serial of their event.
   uint64_t serials = 0;
+  size_t device_bytes = 0;
+  size_t peak_device_bytes = 0;
 };
 
 // Never destroyed, because static back ends free their memory at exit.
@@ -67,6 +69,8 @@ cudaError_t Fail(cudaError_t error) { return last_error = error; }
 cudaError_t AddRange(const void* start, size_t bytes, Kind kind) {
   const auto lock = Lock();
   State().ranges[static_cast<const uint8_t*>(start)] = {kind, bytes, ++State().serials};
+  if (kind == Kind::kDevice) State().device_bytes += bytes;
+  State().peak_device_bytes = std::max(State().peak_device_bytes, State().device_bytes);
   return cudaSuccess;
 }
 
@@ -80,6 +84,7 @@ void RemoveRange(const void* start, Kind kind) {
   const Range* const range = RangeAt(start, kind);
   Require(range != nullptr, "memory is released by the call that matches how it was got");
   Require(range->imports == 0, "exported memory is freed only after its importers close it");
+  if (kind == Kind::kDevice) State().device_bytes -= range->bytes;
   State().ranges.erase(static_cast<const uint8_t*>(start));
 }
 
@@ -129,6 +134,11 @@ Shared NowShared() {
     shared.registered += range.kind == Kind::kRegistered ? 1 : 0;
   }
   return shared;
+}
+
+int64_t TakePeakDeviceBytes() {
+  const auto lock = Lock();
+  return static_cast<int64_t>(std::exchange(State().peak_device_bytes, State().device_bytes));
 }
 
 }  // namespace emulator

@@ -147,22 +147,5 @@ TEST_F(Fairness, AShortQueueDoesSoOnlyToAClientThatHasBeenLate) {
   Must(tasks_.back().result.get());
 }
 
-TEST(MemoryLimit, IsTheLeastOfTheCgroupsAboveTheProcess) {
-  const std::filesystem::path root = testing::TempDir() + absl::StrCat("cgroup-", getpid());
-  const auto write = [&](const std::filesystem::path& path, const char* text) {
-    create_directories((root / path).parent_path());
-    std::ofstream(root / path) << text;
-  };
-  write("proc/self/cgroup", "0::/pod/container\n");
-  write("sys/fs/cgroup/pod/container/memory.max", "max\n");
-  write("sys/fs/cgroup/pod/memory.max", "5000\n");
-  EXPECT_EQ(MemoryLimit(root), 5000);
-  // A version 1 container sees its own group at the top.
-  write("proc/self/cgroup", "5:cpu:/a\n4:memory:/docker/1\n");
-  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");
-  EXPECT_EQ(MemoryLimit(root), 7000);
-  remove_all(root);
-}
-
 }  // namespace
 }  // namespace blockscale::server

@@ -4,7 +4,7 @@
 file(GLOB exposed_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/server/*.cc)
 list(FILTER exposed_sources EXCLUDE REGEX "/(endpoint|flags|log|main|service)\\.cc$")
 foreach(source proto/region_socket proto/translate proto/wire kernels/memory_pool kernels/pack_cache
-        kernels/runner)
+        kernels/runner kernels/workspace)
   list(APPEND exposed_sources ${PROJECT_SOURCE_DIR}/${source}.cc)
 endforeach()
 
