@@ -1,7 +1,7 @@
 add_library(blockscale_server
   address.cc admission.cc amax_operation.cc attach_operation.cc authenticator.cc batch_operation.cc
   call.cc call_io.cc convert_operation.cc dequantize_operation.cc describe_operation.cc endpoint.cc
-  execution.cc fair_queue.cc flags.cc gemm_operation.cc listener.cc log.cc
+  execution.cc fair_queue.cc flags.cc forecast.cc gemm_operation.cc listener.cc log.cc
   memory_limit.cc metrics.cc names.cc operands.cc program.cc quantize_operation.cc quota.cc
   region.cc regions.cc resident_operations.cc server.cc service.cc source.cc store.cc tls_files.cc
   tokens.cc)

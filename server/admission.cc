@@ -7,7 +7,7 @@
 namespace blockscale::server {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
+using std::chrono::steady_clock;
 
 // gRPC's state for a call, and ours.
 constexpr int64_t kCallBytes = int64_t{48} << 10;
@@ -104,34 +104,18 @@ absl::Status Admission::FindPlace(Lane& lane, const Job& job, std::vector<Job*>&
   return absl::OkStatus();
 }
 
-void Admission::NoteLate(const std::string& client) {
-  const auto now = std::chrono::steady_clock::now();
-  if (late_.insert_or_assign(client, Lateness{now + std::chrono::seconds(2)}).second)
-    std::erase_if(late_, [&](const auto& entry) { return entry.second.until < now; });
-}
-
-bool Admission::WasLate(const std::string& client) const {
-  const auto found = late_.find(client);
-  return found != late_.end() && std::chrono::steady_clock::now() < found->second.until;
-}
-
-bool Admission::TooLate(const Job& job, double work_ahead) const {
+absl::Status Admission::CheckDeadline(const Job& job, double work_ahead) {
   // Estimates are rough, so they count only in a long queue, or for a client that has been late.
   const int64_t others = large_.running + large_.queue.size();
-  const bool applies =
-      large_.queue.size() >= 2 * limits_.workers || (others > 0 && WasLate(job.client));
-  if (!applies || recent_work_ == 0) return false;
+  const bool applies = large_.queue.size() >= 2 * limits_.workers ||
+                       (others > 0 && late_.Has(job.client, steady_clock::now()));
   // Calls that run beside it share the device, and each may get twice its turns.
   const auto beside = static_cast<double>(Smaller<int64_t>(others, limits_.workers - 1));
   constexpr double kMargin = 1.5;
   const double work = kMargin * work_ahead + Larger(1 + 2 * beside, kMargin) * job.work;
-  const Seconds needed(work * recent_seconds_ / recent_work_);
-  return needed > job.deadline - std::chrono::system_clock::now();
-}
-
-absl::Status Admission::CheckDeadline(const Job& job) {
-  if (!TooLate(job, large_.queue.WorkAhead(job))) return absl::OkStatus();
-  if (WasLate(job.client)) late_[job.client].refused = true;
+  if (!applies || pace_.TimeFor(work) <= job.deadline - std::chrono::system_clock::now())
+    return absl::OkStatus();
+  late_.NoteRefusal(job.client);
   return Busy("the queue is too long for the call's deadline");
 }
 
@@ -145,7 +129,7 @@ absl::Status Admission::Enter(Job& job, int64_t request_bytes) {
   if (!small) {
     // Unread, a call is taken to be like those that its client has waiting.
     job.work = large_.queue.MeanWorkOf(*job.share);
-    if (job.work > 0) BS_RETURN_IF_ERROR(CheckDeadline(job));
+    if (job.work > 0) BS_RETURN_IF_ERROR(CheckDeadline(job, large_.queue.WorkAhead(job)));
     BS_RETURN_IF_ERROR(FindPlace(large_, job, displaced));
   }
   return FindBytes(job, kCallBytes + 2 * request_bytes, small, displaced);
@@ -159,7 +143,7 @@ absl::Status Admission::Submit(Job& job, const Demand& demand) {
   const auto refuse = Refusing(displaced);
   Lock lock(mutex_);
   job.work = demand.work + kCallBytes;
-  if (!small) BS_RETURN_IF_ERROR(CheckDeadline(job));
+  if (!small) BS_RETURN_IF_ERROR(CheckDeadline(job, large_.queue.WorkAhead(job)));
   BS_RETURN_IF_ERROR(FindPlace(lane, job, displaced));
   BS_RETURN_IF_ERROR(FindBytes(job, kCallBytes + demand.bytes, small, displaced));
 
@@ -185,17 +169,14 @@ absl::Status Admission::Submit(Job& job, const Demand& demand) {
 void Admission::Run(Lock& lock, Lane& lane, Job& job, Stream& stream) {
   const int64_t running_at_start = ++lane.running;
   lock.unlock();
-  const auto start = std::chrono::steady_clock::now();
-  job.Work(stream);
-  const Seconds took = std::chrono::steady_clock::now() - start;
+  const auto start = steady_clock::now();
+  const bool finished = job.Work(stream);
+  const auto end = steady_clock::now();
   lock.lock();
   const double together = static_cast<double>(running_at_start + lane.running--) / 2;
   if (&lane == &small_) return;
-  // Refusals alone prolong nothing, or a wrong estimate could shut a client out for good.
-  if (WasLate(job.client) && late_[job.client].refused) NoteLate(job.client);
-  constexpr double kWeight = 1.0 / 32;
-  recent_seconds_ += kWeight * (took.count() / together - recent_seconds_);
-  recent_work_ += kWeight * (job.work - recent_work_);
+  late_.NoteRun(job.client, end);
+  pace_.Add(job.work, (end - start) / together, finished);
 }
 
 void Admission::Serve(Lane& lane, Stream& stream) {
@@ -205,14 +186,15 @@ void Admission::Serve(Lane& lane, Stream& stream) {
         lock, [&] { return lane.queue.size() == 0 ? stopping_ : lane.running < limits_.workers; });
     if (lane.queue.size() == 0) return;
     Job& job = lane.queue.Pop();
-    const bool late = &lane == &large_ && lane.queue.size() != 0 && TooLate(job, 0);
-    if (!late) Run(lock, lane, job, stream);
+    const bool others_wait = &lane == &large_ && lane.queue.size() != 0;
+    const absl::Status in_time = others_wait ? CheckDeadline(job, 0) : absl::OkStatus();
+    if (in_time.ok()) Run(lock, lane, job, stream);
     if (stopping_) lane.changed.notify_all();
     lock.unlock();
-    if (late) {
-      job.Refuse(absl::DeadlineExceededError("the call waited until too close to its deadline"));
-    } else {
+    if (in_time.ok()) {
       job.Done();
+    } else {
+      job.Refuse(in_time);
     }
   }
 }
@@ -225,7 +207,7 @@ bool Admission::Withdraw(Job& job) {
 void Admission::Leave(Job& job) {
   const std::scoped_lock lock(mutex_);
   if (job.share == nullptr) return;
-  if (job.missed_deadline) NoteLate(job.client);
+  if (job.missed_deadline) late_.NoteMiss(job.client, steady_clock::now());
   Charge(job, 0);
   if (--job.share->calls == 0) shares_.erase(job.client);
 }
@@ -233,7 +215,7 @@ void Admission::Leave(Job& job) {
 std::chrono::milliseconds Admission::RetryHint() const {
   const std::scoped_lock lock(mutex_);
   // A quarter of the queue's length: by then there is room, and the workers have not run dry.
-  const double seconds = recent_seconds_ * static_cast<double>(large_.queue.size()) / 4;
+  const double seconds = pace_.mean_time().count() * static_cast<double>(large_.queue.size()) / 4;
   return std::chrono::milliseconds(static_cast<int>(std::clamp(1000 * seconds, 5.0, 1000.0)));
 }
 

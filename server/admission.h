@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "server/fair_queue.h"
+#include "server/forecast.h"
 #include "server/limits.h"
 
 namespace blockscale::server {
@@ -53,10 +54,6 @@ class Admission {
     std::condition_variable changed;
     int64_t running = 0;
   };
-  struct Lateness {
-    std::chrono::steady_clock::time_point until;
-    bool refused = false;  // Since `until` was set.
-  };
   using Lock = std::unique_lock<std::mutex>;
 
   absl::Status AddWorker(Lane& lane);
@@ -69,11 +66,8 @@ class Admission {
   absl::Status FindPlace(Lane& lane, const Job& job, std::vector<Job*>& displaced);
   void Displace(Lane& lane, Job& job, std::vector<Job*>& displaced);
   bool Full(const Lane& lane) const;
-  // Whether the job would end after its deadline, if `work_ahead` ran first.
-  bool TooLate(const Job& job, double work_ahead) const;
-  absl::Status CheckDeadline(const Job& job);
-  void NoteLate(const std::string& client);
-  bool WasLate(const std::string& client) const;
+  // Refuses a job that would end after its deadline, if `work_ahead` ran first.
+  absl::Status CheckDeadline(const Job& job, double work_ahead);
 
   Backend& backend_;
   const Limits limits_;
@@ -82,11 +76,8 @@ class Admission {
   Lane large_;
   Lane small_;
   int64_t bytes_ = 0;
-  // Moving averages over the large lane's jobs. The time is a job's share of the device's.
-  double recent_seconds_ = 0;
-  double recent_work_ = 0;
-  // By client: those that have just missed a deadline, or still send more than can meet it.
-  std::map<std::string, Lateness> late_;
+  Pace pace_;  // Of the large lane.
+  LateClients late_;
   bool band_on_caller_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;

@@ -43,13 +43,14 @@ class Call : public Reactor, public Job {
       Refuse(status);
   }
 
-  void Work(Stream& stream) override {
+  bool Work(Stream& stream) override {
     stream.Watch(&cancelled_);
     record_.status = EndStage(Stage::kQueue);
     if (record_.status.ok())
       record_.status = execution_->Run(stream, std::bind_front(&Call::EndStage, this));
     stream.Watch(nullptr);
     if (absl::IsCancelled(record_.status)) record_.status = WhyCancelled();
+    return record_.status.ok();
   }
 
   void Refuse(const absl::Status& status) override { End(WithHint(status)); }
@@ -96,7 +97,6 @@ class Call : public Reactor, public Job {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Seconds = std::chrono::duration<double>;
 
   absl::Status Enter() {
     BS_ASSIGN_OR_RETURN(record_.client, services_.authenticator.Identify(context_, record_.peer));

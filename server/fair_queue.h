@@ -19,7 +19,8 @@ struct Share {
 class Job {
  public:
   virtual ~Job() = default;
-  virtual void Work(Stream& stream) = 0;
+  // Returns whether it did all of its work.
+  virtual bool Work(Stream& stream) = 0;
   // After Work. Admission does not touch the job again.
   virtual void Done() = 0;
   // In place of those two, for a job that loses its place in the queue.

@@ -1,10 +1,8 @@
 // Who runs, waits and gives way when clients want more than there is.
 #include "server/admission.h"
 
-#include <fstream>
 #include <future>
 
-#include "server/memory_limit.h"
 #include "tests/kernels/cases.h"
 
 namespace blockscale::server {
@@ -15,10 +13,11 @@ constexpr auto kBusy = absl::StatusCode::kResourceExhausted;
 class Fairness : public testing::Test {
  protected:
   struct Task : Job {
-    void Work(Stream&) override {
+    bool Work(Stream&) override {
       test->gate_.wait();
       test->order_ += client;
       std::this_thread::sleep_for(takes);
+      return true;
     }
     void Done() override { Refuse(absl::OkStatus()); }
     void Refuse(const absl::Status& status) override {
@@ -145,6 +144,16 @@ TEST_F(Fairness, AShortQueueDoesSoOnlyToAClientThatHasBeenLate) {
   // An idle server tries whatever it is given.
   Must(Submit("b", endless));
   Must(tasks_.back().result.get());
+}
+
+TEST_F(Fairness, ACallWhoseTurnComesTooLateIsRefusedAsBusy) {
+  takes_ = std::chrono::milliseconds(20);
+  Start({});
+  Must(Submit("a", {0, 1e15}));
+  takes_ = {};
+  for (int i = 0; i < 2; ++i) Must(Submit("a"));
+  EXPECT_EQ(RunAll(), "-aa");
+  EXPECT_THAT(tasks_[1].result.get(), Refused(kBusy, "deadline"));
 }
 
 }  // namespace
