@@ -39,12 +39,20 @@ absl::StatusOr<int64_t> CheckTlsFiles(const std::string& certificate, const std:
       SSL_CTX_check_private_key(context.get()) != 1) {
     return bad(key, "the unencrypted PEM key of " + Quoted(certificate));
   }
-  tm end{};
-  ASN1_TIME_to_tm(X509_get0_notAfter(SSL_CTX_get0_certificate(context.get())), &end);
-  const absl::Time expiry = absl::FromTM(end, absl::UTCTimeZone());
-  if (expiry > absl::Now()) return absl::ToUnixSeconds(expiry);
-  return Invalid(Quoted(certificate), " expired at ",
-                 absl::FormatTime(expiry, absl::UTCTimeZone()));
+  const absl::TimeZone utc = absl::UTCTimeZone();
+  const auto time_of = [&](const ASN1_TIME* time) {
+    tm fields{};
+    ASN1_TIME_to_tm(time, &fields);
+    return absl::FromTM(fields, utc);
+  };
+  const X509* const leaf = SSL_CTX_get0_certificate(context.get());
+  const absl::Time start = time_of(X509_get0_notBefore(leaf));
+  const absl::Time expiry = time_of(X509_get0_notAfter(leaf));
+  if (absl::Now() < start)
+    return Invalid(Quoted(certificate), " is not valid until ", absl::FormatTime(start, utc));
+  if (absl::Now() >= expiry)
+    return Invalid(Quoted(certificate), " expired at ", absl::FormatTime(expiry, utc));
+  return absl::ToUnixSeconds(expiry);
 }
 
 absl::StatusOr<std::string> ReadSecretFile(const std::string& path) {

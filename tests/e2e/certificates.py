@@ -22,5 +22,20 @@ def issue_expired(name):
     Path(f"{name}.crt").write_bytes(subprocess.check_output(command))
 
 
+def postdated(name):
+    """A certificate for NAME.key from the authority "ca", which begins in 2200."""
+    Path("index").touch()
+    Path("ca.conf").write_text(
+        "[ca]\ndefault_ca=ca\ndatabase=index\nnew_certs_dir=.\nrand_serial=yes\n"
+        "default_md=sha256\npolicy=policy\n[policy]\nCN=supplied\n"
+    )
+    request = ["openssl", "req", "-new", "-key", f"{name}.key", "-subj", f"/CN={name}"]
+    subprocess.check_call([*request, "-out", "request.csr"])
+    command = ["openssl", "ca", "-batch", "-notext", "-config", "ca.conf", "-in", "request.csr"]
+    command += ["-cert", "ca.crt", "-keyfile", "ca.key"]
+    command += ["-startdate", "22000101000000Z", "-enddate", "22010101000000Z"]
+    return subprocess.check_output(command, text=True)
+
+
 def identity(name):
     return ["--tls-cert", f"{name}.crt", "--tls-key", f"{name}.key"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from certificates import identity, issue, issue_expired
+from certificates import identity, issue, issue_expired, postdated
 from conftest import blockscale, eventually, fails, succeeds
 from stock import Stock, encode, ones, quantizing
 
@@ -105,6 +105,7 @@ def test_only_a_sound_set_of_tls_files_takes_effect(start_server):
     days_left = (server.metric("certificate_expiry_timestamp_seconds") - time.time()) / 86400
     assert round(days_left) == 30
     is_kept_out("server.key", Path("bob.key").read_text(), "PEM key of")
+    is_kept_out("server.crt", postdated("server"), "not valid until 2200-01-01")
     is_kept_out("clients.crt", old.strip() + new, "line break")
     assert not serves("carol")
     Path("clients.crt").write_text(old + new)
