@@ -218,6 +218,14 @@ def test_the_convert_jobs_pods_write_what_one_command_does(namespace, tmp_path):
     output_of("blockscale", "check", parts, "--against", source)
 
 
+@pytest.mark.parametrize(("device", "flag"), [("nvidia", "cuda"), ("amd", "hip")])
+def test_a_convert_job_that_asks_for_a_gpu_must_use_it(namespace, device, flag):
+    job = {"enabled": True, "claim": "a", "source": "b", "destination": "c", "format": "nvfp4"}
+    job |= {"parts": 1, "resources": {"limits": {f"{device}.com/gpu": 1}}}
+    namespace.install(replicas=0, insecure=True, device=device, convert=job)
+    assert f"--device={flag}" in namespace.pods("convert")[0]["spec"]["containers"][0]["args"]
+
+
 def open_ports(policy, labels, same_namespace):
     """Of the servers, to a pod with these labels. No namespace here has labels."""
 

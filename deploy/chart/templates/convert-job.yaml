@@ -33,9 +33,10 @@ template:
           - sh
         args:
           {{- $args := list (print "/data/" $convert.source) "-o" (print "/data/" $convert.destination) "--format" $convert.format }}
-          {{- /* Some runtimes show a pod every GPU, though it asked for none. */}}
-          {{- if not (or (toJson $convert.args | regexMatch "\"--(device|server)") (toJson $convert.resources | regexMatch "(nvidia|amd)[.]com/")) }}
-          {{- $args = append $args "--device=cpu" }}
+          {{- /* Left to itself, a pod could use a GPU that it did not ask for, or miss one that it did. */}}
+          {{- if not (toJson $convert.args | regexMatch "\"--(device|server)") }}
+          {{- $vendor := toJson $convert.resources | regexFind "(nvidia|amd)[.]com/" }}
+          {{- $args = append $args (print "--device=" (get (dict "" "cpu" "nvidia.com/" "cuda" "amd.com/" "hip") $vendor)) }}
           {{- end }}
           {{- include "blockscale.args" (concat $args $convert.args) | indent 10 }}
         resources: {{ toJson $convert.resources }}
