@@ -13,7 +13,7 @@ BIN = Path(__file__).resolve().parents[1] / "build/bin"
 CASES = [("128x4096x4096", "1s"), ("128x4096x4096", "200ms"), ("64x2048x2048", "1s")]
 # Enough requests in flight that the server, and not the generator, turns them away.
 OVERLOAD = "--concurrency 1024 --no-retry-when-busy --max-error-rate 1"
-ROUNDS = 5
+ROUNDS = 15  # On a shared host, one round says little.
 TARGET = 0.9
 
 
