@@ -1,6 +1,6 @@
 add_library(blockscale_client
-  cpp/client.cc cpp/connection.cc cpp/gemm.cc cpp/many.cc cpp/quantize.cc cpp/resident.cc
-  cpp/security.cc cpp/servers.cc cpp/shared_regions.cc cpp/transfer.cc)
+  cpp/ask_first.cc cpp/client.cc cpp/connection.cc cpp/gemm.cc cpp/many.cc cpp/quantize.cc
+  cpp/resident.cc cpp/security.cc cpp/servers.cc cpp/shared_regions.cc cpp/transfer.cc)
 target_link_libraries(blockscale_client PUBLIC blockscale_proto PRIVATE absl::cleanup)
 
 add_library(blockscale_files

@@ -19,6 +19,10 @@ class Call : public Reactor, public Job {
     open_ = services_.open_calls.Add(context_, UnixSocketOf(record_.peer));
     // gRPC starts nothing until it has been given this reactor.
     if (record_.status.ok()) {
+      if (context_.client_metadata().contains(kAskHeader)) {
+        context_.AddInitialMetadata(kGoAheadHeader, "1");
+        StartSendInitialMetadata();
+      }
       StartRead(&buffer_);
     } else {
       Done();

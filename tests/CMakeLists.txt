@@ -38,7 +38,8 @@ add_subdirectory(fuzz)
 add_subdirectory(stress)
 
 add_executable(service_test
-  client/bands_test.cc client/many_test.cc client/servers_test.cc client/shards_test.cc
+  client/ask_first_test.cc client/bands_test.cc client/many_test.cc client/servers_test.cc
+  client/shards_test.cc
   proto/wire_test.cc
   server/admission_test.cc server/api_test.cc server/flow_test.cc server/forecast_test.cc
   server/gemm_api_test.cc server/memory_limit_test.cc server/regions_test.cc

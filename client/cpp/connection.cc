@@ -6,16 +6,21 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "client/cpp/ask_first.h"
 #include "client/cpp/security.h"
 
 namespace blockscale {
 namespace {
 
 using std::chrono::milliseconds;
+using std::chrono::steady_clock;
 using std::chrono::system_clock;
 
 // How long a call keeps trying while no server answers, as during a restart.
 constexpr std::chrono::seconds kOutage(3);
+// For this long after a server was busy, requests of over this size ask before they are sent.
+constexpr std::chrono::seconds kWary(1);
+constexpr size_t kUnaskedBytes = 128 << 10;
 
 system_clock::time_point DeadlineAfter(std::chrono::duration<double> timeout) {
   return system_clock::now() + std::chrono::duration_cast<std::chrono::microseconds>(timeout);
@@ -43,6 +48,7 @@ struct Connection::Shared {
   const ClientOptions options;
   TokenSource token{options.security};
   std::unique_ptr<Servers> servers;
+  std::atomic<steady_clock::time_point> ask_until;
   SharedRegions regions;
   std::mutex specs_mutex;
   std::map<std::string, TensorSpec> specs;
@@ -87,7 +93,10 @@ absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& reques
     const std::string token = shared_->token.Get();
     if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
     grpc::ByteBuffer reply;
-    const grpc::Status status = link->Call(path.c_str(), context, request, reply);
+    const bool ask =
+        request.Length() > kUnaskedBytes && steady_clock::now() < shared_->ask_until.load();
+    const grpc::Status status = ask ? CallAskingFirst(link->channel, path, context, request, reply)
+                                    : link->Call(path.c_str(), context, request, reply);
     if (status.ok()) {
       ++rpcs_;
       const absl::StatusOr<const v1::Figures*> figures = read(reply);
@@ -117,8 +126,9 @@ absl::Status Connection::Call(const char* method, const grpc::ByteBuffer& reques
       if (misrouted && servers.MayReach(route.instance)) continue;
       if (absl::IsUnauthenticated(result) && shared_->token.Get(true) != token) continue;
       int hint = 0;
-      if (!options().retry_when_busy || !absl::SimpleAtoi(TrailerOf(context, kRetryTrailer), &hint))
-        return result;
+      if (!absl::SimpleAtoi(TrailerOf(context, kRetryTrailer), &hint)) return result;
+      shared_->ask_until = steady_clock::now() + kWary;
+      if (!options().retry_when_busy) return result;
       // Another server may have room sooner.
       if (servers.working() == 1) longest_wait = Larger(longest_wait, Smaller(hint, 1000));
     }
