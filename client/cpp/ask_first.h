@@ -5,8 +5,8 @@
 
 namespace blockscale {
 
-// A refused request then never travels, and an accepted one takes a round trip more. If no answer
-// comes within `patience`, as through a proxy that waits for the body, the request goes anyway.
+// A request that is refused unread never travels, and any other takes a round trip more. If no
+// answer comes within `patience`, as through a proxy that waits for the body, it goes anyway.
 grpc::Status CallAskingFirst(const std::shared_ptr<grpc::Channel>& channel, const std::string& path,
                              grpc::ClientContext& context, const grpc::ByteBuffer& request,
                              grpc::ByteBuffer& reply,

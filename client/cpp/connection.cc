@@ -19,6 +19,7 @@ using std::chrono::system_clock;
 // How long a call keeps trying while no server answers, as during a restart.
 constexpr std::chrono::seconds kOutage(3);
 // For this long after a server was busy, requests of over this size ask before they are sent.
+// The server judges only those by the queue before it reads them.
 constexpr std::chrono::seconds kWary(1);
 constexpr size_t kUnaskedBytes = 128 << 10;
 
