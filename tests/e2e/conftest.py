@@ -15,9 +15,13 @@ from safetensors.numpy import save_file
 ROOT = Path(__file__).resolve().parents[2]
 BIN = ROOT / "build/bin"
 
+FORKS = []
+os.register_at_fork(before=lambda: FORKS.append(True))
 
-def blockscale(*arguments, timeout=120, **options):
-    command = [BIN / "blockscale", *map(str, arguments)]
+
+def blockscale(*arguments, under=(), timeout=120, **options):
+    """`under` is a command that runs it, such as prlimit."""
+    command = [*under, BIN / "blockscale", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
@@ -137,6 +141,17 @@ def share():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_forks():
+    """grpcio restarts its threads in a forked child, and they abort it as its descriptors close.
+
+    That is a race, and needs an earlier test that used grpcio, so every fork fails here instead.
+    """
+    FORKS.clear()
+    yield
+    assert not FORKS, "tests may not use preexec_fn or os.fork: start a program that does it"
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import pty
-import resource
 import shutil
 import signal
 import subprocess
@@ -250,11 +249,7 @@ def test_a_write_that_fails_is_resumed(server):
     )
     succeeds("convert", "src", "-o", "expected", "--format", "nvfp4")
     command = [*COMMAND, "--server", server.address, "--json"]
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    assert "File too large" in fails(*command, preexec_fn=limit)
+    assert "File too large" in fails(*command, under=["prlimit", "--fsize=100000"])
     assert not looks_complete()
     assert json.loads(succeeds(*command))["shards_reused"] == 2
     assert files_of("out") == files_of("expected")

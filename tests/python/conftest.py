@@ -2,9 +2,9 @@ import importlib.util
 import subprocess
 
 import pytest
-from e2e.conftest import BIN, ROOT, in_scratch_folder, server, start_server
+from e2e.conftest import BIN, ROOT, in_scratch_folder, server, start_server, without_forks
 
-__all__ = ["in_scratch_folder", "server", "start_server"]
+__all__ = ["in_scratch_folder", "server", "start_server", "without_forks"]
 
 # The tests import the package from the checkout, so they compile its descriptors as a build does.
 DESCRIPTORS = ROOT / "client/python/blockscale/api.binpb"
