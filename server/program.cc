@@ -20,7 +20,8 @@ absl::Status Serve(Flags flags, DeviceOpener open_device) {
   sigaddset(&stop_signals, SIGTERM);
   sigaddset(&stop_signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
-  std::ignore = std::signal(SIGPIPE, SIG_IGN);
+  // A log that takes no more must not stop the server.
+  for (const int number : {SIGPIPE, SIGXFSZ}) std::ignore = std::signal(number, SIG_IGN);
   // Each connection and region takes a descriptor.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;

@@ -1,5 +1,4 @@
 // The verb convert.
-#include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -167,7 +166,6 @@ void PrintText(const Flags& flags, const Plan& plan, const std::optional<Outcome
 }  // namespace
 
 absl::Status Convert(const Flags& flags) {
-  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size then fails a write, as a full disk does.
   BS_ASSIGN_OR_RETURN(const ConvertOptions options, ConvertOptionsOf(flags));
   BS_ASSIGN_OR_RETURN(const PartOfWork part,
                       Within("--part", PartOfWork::Parse(flags.Text("--part").value_or("1/1"))));

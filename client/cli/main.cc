@@ -1,5 +1,6 @@
 // blockscale
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <iostream>
 
 #include "client/cli/recipe_flags.h"
@@ -199,7 +200,11 @@ class CommandLine {
 
 int main(int argc, char** argv) try {
   blockscale::TuneProcess();
-  return blockscale::cli::CommandLine().Run(argc, argv);
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size then fails a write, as a full disk does.
+  const int code = blockscale::cli::CommandLine().Run(argc, argv);
+  if (std::cout.flush()) return code;
+  std::cerr << "blockscale: cannot write to standard output\n";
+  return 1;
 } catch (const std::exception& error) {
   std::cerr << "blockscale: " << error.what() << "\n";
   return 1;

@@ -182,6 +182,7 @@ absl::StatusOr<int> Run(int argc, char** argv) try {
 
 int main(int argc, char** argv) {
   blockscale::TuneProcess();
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size then fails a write, as a full disk does.
   const absl::StatusOr<int> code = blockscale::load::Run(argc, argv);
   if (!code.ok()) std::cerr << "blockscale-load: " << code.status().message() << "\n";
   return code.value_or(blockscale::load::kCannotRun);

@@ -1,8 +1,6 @@
 """Bad input gets an error that names the cause, a non-zero exit and no output."""
 
 import json
-import resource
-import signal
 import socket
 from pathlib import Path
 
@@ -122,20 +120,14 @@ def test_paths(weights):
 
 
 def test_no_room_for_the_output(weights):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    command = ["quantize", "in.safetensors", "-o", "out", "--format", "mxfp8"]
+    refused(*command, naming=["cannot reserve", "too large"], under=["prlimit", "--fsize=1000"])
 
-    refused(
-        "quantize",
-        "in.safetensors",
-        "-o",
-        "out",
-        "--format",
-        "mxfp8",
-        naming="cannot reserve",
-        preexec_fn=limit_file_size,
-    )
+
+@pytest.mark.parametrize("redirect", ['"$@" >/dev/full', 'prlimit --fsize=10 "$@" >report'])
+def test_no_room_for_the_report(redirect):
+    result = blockscale("info", "--json", under=["sh", "-c", redirect, "sh"])
+    assert result.returncode == 1 and "cannot write to standard output" in result.stderr
 
 
 @pytest.mark.parametrize("listens", [False, True])

@@ -260,6 +260,13 @@ def test_the_live_line_is_for_terminals_only(server):
     assert "\x1b" not in table
 
 
+def test_no_room_for_the_html_report(server):
+    limited = ["prlimit", "--fsize=100", *command(server.address, "--shape 4x32 --requests 2")]
+    result = subprocess.run([*limited, "--html", "r"], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 2 and "File too large" in result.stderr
+    assert not Path("r").exists()
+
+
 def test_the_html_report_stands_alone_and_keeps_text_as_text(server):
     name = "<img src=x>&é"
     text = f"\ufeff# Two jobs\r\n\r\n --name '{name}' --weight 2 \r\n--op dequantize\r\n"

@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from conftest import ROOT, fails, succeeds
+from conftest import BIN, ROOT, fails, succeeds
 
 needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 
@@ -95,3 +95,10 @@ def test_the_readme_example_prints_what_the_readme_says(server):
         subprocess.check_output(command.replace("127.0.0.1:50051", server.address), shell=True)
     )
     assert json.loads(printed).items() <= reply["output"].items()
+
+
+def test_a_log_at_its_size_limit_does_not_stop_the_server(start_server):
+    server = start_server(program=["prlimit", "--fsize=10", BIN / "blockscale-server"])
+    for _ in range(3):
+        succeeds("info", "--server", server.address)
+    assert server.process.poll() is None and server.log.stat().st_size == 10
