@@ -2,9 +2,11 @@
 // connection of each server.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <future>
 #include <memory>
+#include <thread>
 
 #include "blockscale/v1/blockscale.pb.h"
 #include "kernels/format/error_stats.h"
@@ -38,8 +40,8 @@ struct ClientOptions {
   // The most payload in one request or reply, unless a recipe's smallest band is larger. A
   // GEMM's bands may have up to twice as much, within 3.5 MiB.
   int64_t band_bytes = int64_t{2} << 20;
-  // For each call and server.
-  int bands_in_flight = 4;
+  // For each call and server: one for two cores, from 4 to 8.
+  int bands_in_flight = std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 4, 8);
   // For each RPC, retries included.
   std::chrono::duration<double> timeout = std::chrono::minutes(5);
   // Told the share of the current call that is done, from 0 to 1. Never called concurrently.
