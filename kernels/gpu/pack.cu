@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "kernels/gpu/operand_runs.cuh"
 #include "kernels/gpu/runs.cuh"
-#include "kernels/gpu/words.cuh"
 
 namespace blockscale::gpu {
 namespace {
@@ -25,12 +25,6 @@ BS_DEVICE void ForEachPaddedRun(const Job& job, const Visitor& visit) {
              job.padded.rows, job.padded.columns, visit);
 }
 
-// Zero outside the operand.
-BS_DEVICE uint32_t CodeOrZero(const GemmOperand& operand, int64_t line, int64_t i) {
-  if (line >= operand.lines || i >= operand.depth) return 0;
-  return CodeAt(operand.recipe.element, operand.plane, operand.first_line + line, i);
-}
-
 BS_DEVICE uint32_t HalvedToFnuz(const ElementSpec& ocp, uint32_t code) {
   const uint32_t magnitude = code & 0x7F;
   if (magnitude > ocp.max_code) return 0x80;
@@ -40,19 +34,19 @@ BS_DEVICE uint32_t HalvedToFnuz(const ElementSpec& ocp, uint32_t code) {
 __global__ void __launch_bounds__(kThreads) CodesKernel(BS_KERNEL_PARAMETER Job job) {
   const ElementSpec spec = SpecOf(job.operand.recipe.element);
   ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
-    Words<4> bytes{};
-    Words<2> nibbles{};
-    BS_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      uint32_t code = CodeOrZero(job.operand, line, first + i);
-      if (job.to_fnuz) code = HalvedToFnuz(spec, code);
-      bytes.at[i / 4] |= code << (i % 4 * 8);
-      nibbles.at[i / 8] |= code << (i % 8 * 4);
-    }
+    Words<4> codes = LoadCodes(job.operand, line, first);
     const int64_t position = line * job.padded.columns + first;
     if (job.operand.recipe.element == Element::kE2M1)
-      return nibbles.StoreWhole(job.output + position / 2);
-    bytes.StoreWhole(job.output + position);
+      return Words<2>{{codes.at[0], codes.at[1]}}.StoreWhole(job.output + position / 2);
+    if (job.to_fnuz) {
+      Words<4> halved{};
+      BS_UNROLL
+      for (int i = 0; i < kRunLength; ++i)
+        halved.at[i / 4] |= HalvedToFnuz(spec, codes.at[i / 4] >> (i % 4 * 8) & 0xFF)
+                            << (i % 4 * 8);
+      codes = halved;
+    }
+    codes.StoreWhole(job.output + position);
   });
 }
 
@@ -83,9 +77,10 @@ __global__ void __launch_bounds__(kThreads) FindMantissasKernel(BS_KERNEL_PARAME
 
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) ValuesKernel(BS_KERNEL_PARAMETER Job job) {
+  const ElementSpec spec = SpecOf(job.operand.recipe.element);
   ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
     float run[kRunLength];
-    WidenRun(job.operand, line, first, Scaling::kBlock, run);
+    LoadValues(job.operand, spec, line, first, true, run);
     Elements<kDType, kRunLength> elements;
     BS_UNROLL
     for (int i = 0; i < kRunLength; ++i) {
@@ -99,10 +94,32 @@ __global__ void __launch_bounds__(kThreads) ValuesKernel(BS_KERNEL_PARAMETER Job
   });
 }
 
+// Multiplies 16 codes by a power of two, and returns whether all were finite and lost nothing.
+// REQUIRES: the chip converts kElement.
+template <Element kElement>
+BS_DEVICE bool Shrink(Words<4>& codes, float factor) {
+  bool exact = true;
+  BS_UNROLL
+  for (uint32_t& word : codes.at) {
+    if (HasNonFinite(SpecOf(kElement), word)) return false;
+    uint32_t shrunk = 0;
+    BS_UNROLL
+    for (int shift = 0; shift < 32; shift += 16) {
+      const float2 pair = DecodePair<kElement>(word >> shift);
+      const float2 wanted{pair.x * factor, pair.y * factor};
+      const uint32_t encoded = EncodePair<kElement>(wanted);
+      const float2 kept = DecodePair<kElement>(encoded);
+      exact &= kept.x == wanted.x && kept.y == wanted.y;
+      shrunk |= encoded << shift;
+    }
+    word = shrunk;
+  }
+  return exact;
+}
+
 // With no output, it only checks.
 __global__ void __launch_bounds__(kThreads) RebaseKernel(BS_KERNEL_PARAMETER Job job) {
   const GemmOperand& operand = job.operand;
-  const ElementSpec spec = SpecOf(operand.recipe.element);
   ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
     const auto exponent_at = [&](int64_t i) -> uint32_t {
       if (line >= operand.lines || i >= operand.depth) return 0;
@@ -113,14 +130,9 @@ __global__ void __launch_bounds__(kThreads) RebaseKernel(BS_KERNEL_PARAMETER Job
     // Far short of this floor, a nonzero code has already become zero.
     const float shrink = DecodeE8M0(127 - Smaller(shared - exponent_at(first), 64U));
     bool exact = shared != 255;
-    Words<4> codes{};
-    BS_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      const float value = Decode(spec, CodeOrZero(operand, line, first + i)) * shrink;
-      const uint32_t code = Encode(spec, value);
-      exact = exact && Decode(spec, code) == value;
-      codes.at[i / 4] |= code << (i % 4 * 8);
-    }
+    Words<4> codes = LoadCodes(operand, line, first);
+    exact &= IsE4M3(operand.recipe.element) ? Shrink<Element::kE4M3>(codes, shrink)
+                                            : Shrink<Element::kE5M2>(codes, shrink);
     if (job.output == nullptr) {
       if (!exact) *job.inexact = 1;
       return;
@@ -156,6 +168,13 @@ bool StartsOn16Bytes(const uint8_t* data, int64_t pitch) {
 
 bool IsUnpadded(const GemmOperand& operand, Extent padded) {
   return padded == Extent{operand.lines, operand.depth};
+}
+
+// Whether the faster kernel that dequantizes rows can widen it.
+bool IsWholePlane(const GemmOperand& operand, Extent padded) {
+  const Plane& plane = operand.plane;
+  return operand.quantized && plane.direction == Direction::kRowwise &&
+         padded == Extent{plane.lines, plane.length} && IsUnpadded(operand, padded);
 }
 
 bool IsExactInBf16(const GemmOperand& operand) {
@@ -234,6 +253,12 @@ absl::StatusOr<PackedLines> Packer::Values(const GemmOperand& operand, DType dty
   BS_ASSIGN_OR_RETURN(
       const Pack pack,
       Packed(operand, absl::StrCat("values ", pitch), padded.rows * pitch, [&](Pack& made) {
+        const MatrixView values{dtype, padded.rows, padded.columns, padded.columns, made.bytes};
+        if (IsWholePlane(operand, padded) && FitsRowKernels(values)) {
+          DequantizeArgs args{operand.recipe, operand.plane, values};
+          args.recipe.global_scale = GlobalScale::kNone;
+          return DequantizeRows(Casts::kHardware, stream_, args);
+        }
         return LaunchOverRuns(
             stream_,
             dtype == DType::kBf16 ? ValuesKernel<DType::kBf16> : ValuesKernel<DType::kFp32>,

@@ -16,10 +16,17 @@ BS_DEVICE void ForEachRun(Direction direction, int64_t lines, int64_t length,
   const int64_t runs = CeilDiv(length, kRunLength);
   const bool rowwise = direction == Direction::kRowwise;
   const int64_t width = rowwise ? runs : lines;
-  for (int64_t index = ThreadInGrid(); index < lines * runs; index += ThreadsInGrid()) {
-    const int64_t down = index / width;
-    const int64_t across = index - down * width;
+  const int64_t height = rowwise ? lines : runs;
+  if (width == 0) return;
+  // It steps without dividing, which would cost as much as a run.
+  const int64_t step_down = ThreadsInGrid() / width;
+  const int64_t step_across = ThreadsInGrid() - step_down * width;
+  int64_t down = ThreadInGrid() / width;
+  for (int64_t across = ThreadInGrid() - down * width; down < height;) {
     visit(rowwise ? down : across, (rowwise ? across : down) * kRunLength);
+    across += step_across;
+    down += step_down + (across >= width ? 1 : 0);
+    across -= across >= width ? width : 0;
   }
 }
 
