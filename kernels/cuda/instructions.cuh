@@ -75,8 +75,8 @@ struct MatrixUnit {
   static BS_DEVICE int Across(int lane) { return lane / 4; }
   static BS_DEVICE int Along(int lane) { return lane % 4; }
 
-  static BS_DEVICE uint32_t Scale(uint32_t pair, uint32_t first, uint32_t second) {
-    return MultiplyBf16Pairs(MultiplyBf16Pairs(pair, first * 0x10001), second * 0x10001);
+  static BS_DEVICE uint32_t Scale(uint32_t pair, uint32_t factor) {
+    return MultiplyBf16Pairs(pair, factor * 0x10001);
   }
 
   static BS_DEVICE void MultiplyAdd(const uint32_t (&lines)[4], const uint32_t* row,

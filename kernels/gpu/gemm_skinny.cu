@@ -2,21 +2,22 @@
 // registers, exactly, and feed the matrix units; sums are promoted to fp32 every 128 of K.
 //
 // A block takes 32 lines of B as two tiles of 16. Its squads, each of the lanes that share a matrix
-// instruction, take turns along K. Of each chunk of 128, a lane holds 32 consecutive elements of
-// its lines. That is not the order in which the instruction numbers K, but a sum does not care, so
-// long as A is laid out to match.
+// instruction, take turns along K, a chunk of two steps at a time. Of each step of 64, a lane holds
+// a run of 16 consecutive elements of its lines. That is not the order in which the instruction
+// numbers K, but a sum does not care, so long as A is laid out to match.
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "kernels/gpu/group_table.cuh"
+#include "kernels/gpu/operand_runs.cuh"
 #include "kernels/gpu/pack.h"
-#include "kernels/gpu/words.cuh"
 
 namespace blockscale::gpu {
 namespace {
 
 constexpr int kChunk = 128;
-constexpr int kPerLane = 32;
+constexpr int kStep = 64;
 constexpr int kLines = 32;
 
 // How a MatrixUnit spreads a tile over its lanes.
@@ -28,11 +29,11 @@ struct Squad : Unit {
   static constexpr int kSumsPerLine = 4 / kLinesPerLane;
 };
 
-// A's bf16 values as [row][chunk][quarter of a lane's elements][lane][8], and the fp32 scale of
-// each [row][chunk]. Only fp8-block's scales are applied after the product; the others are exact
-// before.
+// A's bf16 values as [row][step][half of a run][run][8], and the fp32 scale of each [row][chunk].
+// Only fp8-block's scales are applied after the product; the others are exact before.
 struct Activations {
   GemmOperand a;
+  ElementSpec spec;
   int64_t chunks;
   int pair_distance;  // Codes half a word apart share a register.
   uint8_t* values;
@@ -41,15 +42,15 @@ struct Activations {
 
 struct Group {
   GemmGroup gemm;
-  PackedLines codes;      // Of whole lanes' shares.
-  const uint8_t* scales;  // As [line][chunk][block].
+  PackedLines codes;      // Of whole runs.
+  const uint8_t* scales;  // As ScaleMapFor lays them out.
 };
 
 struct Parameters {
   GroupTable<Group> groups;
   Activations activations;
   ElementSpec spec;  // Of the weights.
-  int shares;        // In a line.
+  int last_run;      // Of a line.
 };
 
 BS_INLINE bool ScalesLater(const GemmOperand& operand) {
@@ -62,7 +63,7 @@ BS_DEVICE Words<8> InPairOrder(const float (&run)[kRunLength]) {
   BS_UNROLL
   for (int i = 0; i < 8; ++i) {
     const int low = i / kDistance * 2 * kDistance + i % kDistance;
-    pairs.at[i] = ToBf16(run[low]) | (uint32_t{ToBf16(run[low + kDistance])} << 16);
+    pairs.at[i] = NarrowPair<DType::kBf16>({run[low], run[low + kDistance]});
   }
   return pairs;
 }
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto run_index = static_cast<int>(index % kRuns);
     const int64_t first = row_chunk % target.chunks * kChunk + run_index * kRunLength;
     float run[kRunLength];
-    WidenRun(a, row, first, ScalesLater(a) ? Scaling::kNone : Scaling::kBlock, run);
+    LoadValues(a, target.spec, row, first, !ScalesLater(a), run);
     if (run_index == 0)
       target.scales[row_chunk] =
           ScalesLater(a) ? BlockScaleAt(a.recipe, a.plane, a.first_line + row, first) : 1;
@@ -88,99 +89,126 @@ __global__ void __launch_bounds__(kThreads)
       const Words<4> quarter{{pairs.at[4 * half], pairs.at[4 * half + 1], pairs.at[4 * half + 2],
                               pairs.at[4 * half + 3]}};
       quarter.StoreWhole(target.values + row_chunk * kChunk * 2 +
-                         ((run_index % 2 * 2 + half) * 4 + run_index / 2) * 16);
+                         ((run_index / 4 * 2 + half) * 4 + run_index % 4) * 16);
     }
   }
 }
 
-// A lane's share of one chunk of one line.
 template <Format kFormat>
-struct Share {
+struct Weights {
   static constexpr int kBits = kFormat == Format::kMxfp4 || kFormat == Format::kNvfp4 ? 4 : 8;
   static constexpr bool kScalesLater = kFormat == Format::kFp8Block;
-  using Stored =
-      std::conditional_t<kScalesLater, uint32_t,
-                         std::conditional_t<kFormat == Format::kNvfp4, uint16_t, uint8_t>>;
-  static constexpr int kStoredPerChunk = kScalesLater ? 1 : kChunk / kPerLane;
+  static constexpr int kScalesPerStep = kFormat == Format::kNvfp4 ? 4 : 2;
+  // NVFP4 scales are small enough to share one multiply with the rebias, less this factor.
+  static constexpr float kShortfall = kFormat == Format::kNvfp4 ? 256 : 1;
 
-  Words<kBits> codes;
-  uint32_t stored;  // Its scale or, for NVFP4, its two.
+  using Codes = Words<kBits / 2>;
 };
 
-// Turns a Share into bf16 pairs.
+// Turns a run of one line into bf16 pairs. Laid over a bf16's low exponent bits, a code is its
+// value times a power of two.
 template <typename Unit, Format kFormat>
 class PairDecoder {
  public:
-  BS_DEVICE PairDecoder(const ElementSpec& spec, const Share<kFormat>& share)
-      : spec_(spec), share_(share) {
-    bool finite = true;
-    if constexpr (kBits == 8) {
-      BS_UNROLL
-      for (const uint32_t word : share.codes.at) finite &= !HasNonFinite(spec, word);
-    }
-    BS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t byte =
-          (kFormat == Format::kNvfp4 ? share.stored >> (8 * half) : share.stored) & 0xFF;
-      const float scale = share.kScalesLater ? 1 : DecodeScale(kFormat, byte);
-      scales_[half] = finite ? BitsOf(scale) >> 16 : kBf16Nan;
+  using Codes = typename Weights<kFormat>::Codes;
+
+  BS_DEVICE PairDecoder(const ElementSpec& spec, const Codes& codes, uint32_t scale_byte)
+      : spec_(spec), codes_(codes) {
+    if constexpr (kFormat == Format::kNvfp4) {
+      const float scale = ConvertsInHardware(Element::kE4M3)
+                              ? DecodePair<Element::kE4M3>(scale_byte).x
+                              : DecodeScale(kFormat, scale_byte);
+      first_ = BitsOf(scale * (0x1p126F / Weights<kFormat>::kShortfall)) >> 16;
+    } else {
+      first_ = AllFinite() ? (254 - (kBits == 4 ? 1 : spec.bias)) << 7 : kBf16Nan;
+      second_ = BitsOf(DecodeE8M0(scale_byte)) >> 16;
     }
   }
 
-  // Laid over a bf16's low exponent bits, a code is its value times a power of two.
   BS_DEVICE uint32_t operator[](int index) const {
-    constexpr int kPerWord = 16 / kBits;
-    const uint32_t mask = ((spec_.sign_bit - 1) << (7 - spec_.mantissa_bits)) * 0x10001;
-    const uint32_t on_top = share_.codes.at[index / kPerWord]
-                            << (16 - kBits * (index % kPerWord + 1));
-    const uint32_t tiny =
-        (on_top & 0x80008000) | ((on_top >> (9 - kBits + spec_.mantissa_bits)) & mask);
-    return Unit::Scale(tiny, (254 - spec_.bias) << 7, scales_[index / 8]);
+    const uint32_t value = Unit::Scale(kBits == 4 ? TinyFp4(index) : TinyFp8(index), first_);
+    return kFormat == Format::kMxfp8 || kFormat == Format::kMxfp4 ? Unit::Scale(value, second_)
+                                                                  : value;
   }
 
  private:
-  static constexpr int kBits = Share<kFormat>::kBits;
+  static constexpr int kBits = Weights<kFormat>::kBits;
+
+  // HasNonFinite of every word, with the choice of element taken out of the loop.
+  BS_DEVICE bool AllFinite() const {
+    if constexpr (kBits == 4) return true;
+    const uint32_t gap = spec_.unsigned_zero ? 0x7F7F7F7F : (0x7F - spec_.max_code) * 0x01010101;
+    const uint32_t fnuz = spec_.unsigned_zero ? 0xFFFFFFFF : 0;
+    uint32_t flags = 0;
+    BS_UNROLL
+    for (const uint32_t word : codes_.at) {
+      const uint32_t carried = (word & 0x7F7F7F7F) + gap;
+      flags |= (word & ~carried & fnuz) | (carried & ~fnuz);
+    }
+    return (flags & 0x80808080) == 0;
+  }
+
+  // One multiply makes two copies of a code: one has its sign in place, and one its other bits.
+  BS_DEVICE uint32_t TinyFp4(int index) const {
+    const uint32_t word = codes_.at[index / 4] >> (index / 2 % 2 * 8);
+    const int shift = index % 2 * 4;
+    return ((word & (0x000F000F << shift)) * (0x1040 >> shift)) & 0x81C081C0;
+  }
+
+  BS_DEVICE uint32_t TinyFp8(int index) const {
+    const uint32_t word = codes_.at[index / 2];
+    const uint32_t unit = 0x80 >> spec_.mantissa_bits;
+    const uint32_t magnitudes = 0x007F007F * unit;
+    if (index % 2 == 1)
+      return (word & 0x80008000) | (word >> (1 + spec_.mantissa_bits) & magnitudes);
+    // A carry takes the sign to the top.
+    return ((word & 0x00FF00FF) * unit + (0x80008000 - 0x00800080 * unit)) &
+           (magnitudes | 0x80008000);
+  }
 
   const ElementSpec& spec_;
-  const Share<kFormat>& share_;
-  uint32_t scales_[2];
+  const Codes& codes_;
+  uint32_t first_ = 0;
+  uint32_t second_ = 0;
 };
 
-// Adds one chunk's products for a lane's lines of one tile, and kHalves * Unit::kRows rows.
+// What a lane loads for one step: a run of each of its lines, and of kHalves rows.
 template <typename Unit, Format kFormat, int kHalves>
-BS_DEVICE void AddChunk(const ElementSpec& spec, const Share<kFormat> (&lines)[Unit::kLinesPerLane],
-                        const Words<16> (&rows)[kHalves],
-                        const float (&row_scales)[kHalves][Unit::kSumsPerLine],
-                        float (&totals)[kHalves][4]) {
-  constexpr int kOwn = Unit::kLinesPerLane;
-  const PairDecoder<Unit, kFormat> upper(spec, lines[0]);
-  const PairDecoder<Unit, kFormat> lower(spec, lines[kOwn - 1]);
-  float sums[kHalves][4] = {};
-  BS_UNROLL
-  for (int pair = 0; pair < kPerLane / 2; pair += 2) {
-    uint32_t weights[2 * kOwn];
+struct Step {
+  static constexpr int kOwn = Unit::kLinesPerLane;
+  using ScaleBytes = std::conditional_t<kOwn == 2, uint32_t, uint16_t>;
+
+  BS_DEVICE void AddTo(const ElementSpec& spec, float (&sums)[2][kHalves][4]) const {
     BS_UNROLL
-    for (int i = 0; i < 2 * kOwn; ++i)
-      weights[i] = (i % kOwn == 0 ? upper : lower)[pair + i / kOwn];
-    BS_UNROLL
-    for (int half = 0; half < kHalves; ++half)
-      Unit::MultiplyAdd(weights, &rows[half].at[pair], sums[half]);
+    for (int tile = 0; tile < 2; ++tile) {
+      const auto decoder = [&](int line) {
+        return PairDecoder<Unit, kFormat>(spec, lines[line], scales >> (8 * line) & 0xFF);
+      };
+      const auto upper = decoder(kOwn * tile);
+      const auto lower = decoder(kOwn * tile + kOwn - 1);
+      BS_UNROLL
+      for (int pair = 0; pair < kRunLength / 2; pair += 2) {
+        uint32_t weights[2 * kOwn];
+        BS_UNROLL
+        for (int i = 0; i < 2 * kOwn; ++i)
+          weights[i] = (i % kOwn == 0 ? upper : lower)[pair + i / kOwn];
+        BS_UNROLL
+        for (int half = 0; half < kHalves; ++half)
+          Unit::MultiplyAdd(weights, &rows[half].at[pair], sums[tile][half]);
+      }
+    }
   }
-  BS_UNROLL
-  for (int i = 0; i < 4 * kHalves; ++i) {
-    const float sum = sums[i / 4][i % 4];
-    const float scaled = Share<kFormat>::kScalesLater
-                             ? sum * FloatOf(lines[i % 4 / Unit::kSumsPerLine].stored)
-                             : sum;
-    totals[i / 4][i % 4] =
-        fmaf(scaled, row_scales[i / 4][i % Unit::kSumsPerLine], totals[i / 4][i % 4]);
-  }
-}
+
+  typename Weights<kFormat>::Codes lines[2 * kOwn];
+  uint32_t scales = 0;  // A byte for each line, unless they come later.
+  Words<8> rows[kHalves];
+};
 
 template <typename Unit, Format kFormat, int kHalves>
 __global__ void __launch_bounds__(kThreads, 2)
     SkinnyKernel(BS_KERNEL_PARAMETER Parameters parameters) {
-  using LaneShare = Share<kFormat>;
+  using B = Weights<kFormat>;
+  using LaneStep = Step<Unit, kFormat, kHalves>;
   constexpr int kSquads = Unit::kCount;
   constexpr int kRows = Unit::kRows;
   constexpr int kOwn = Unit::kLinesPerLane;
@@ -189,64 +217,77 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto& entry = InPlace(parameters).groups.Find(blockIdx.x);
   const GemmGroup& group = entry.group.gemm;
   const Activations& a = parameters.activations;
-  const auto chunks = static_cast<int>(a.chunks);
+  const auto chunks = static_cast<uint32_t>(a.chunks);
   const int64_t first_line = (blockIdx.x - entry.first_tile) * kLines;
-  const int squad = static_cast<int>(threadIdx.x) / Unit::kLanes;
-  const int across = Unit::Across(static_cast<int>(threadIdx.x) % Unit::kLanes);
-  const int along = Unit::Along(static_cast<int>(threadIdx.x) % Unit::kLanes);
+  const uint32_t squad = threadIdx.x / Unit::kLanes;
+  const uint32_t across = Unit::Across(static_cast<int>(threadIdx.x) % Unit::kLanes);
+  const uint32_t along = Unit::Along(static_cast<int>(threadIdx.x) % Unit::kLanes);
 
-  // Lines and rows past the end repeat the last one, and are not stored.
-  const auto last_line = static_cast<int>(Smaller<int64_t>(group.b.lines - first_line, kLines) - 1);
-  const auto last_row = static_cast<int>(group.a.lines - 1);
-  const auto pitch = static_cast<int>(entry.group.codes.pitch);
+  // Lines and rows past the end repeat the last one, and are not stored. Runs past the end repeat
+  // the last one too, and meet zeros in A.
+  const auto last_line =
+      static_cast<uint32_t>(Smaller<int64_t>(group.b.lines - first_line, kLines) - 1);
+  const auto last_row = static_cast<uint32_t>(group.a.lines - 1);
+  const auto pitch = static_cast<uint32_t>(entry.group.codes.pitch);
   const uint8_t* const codes = InDeviceMemory(entry.group.codes.data) + first_line * pitch;
-  const uint8_t* const scales =
-      InDeviceMemory(entry.group.scales) +
-      first_line * chunks * LaneShare::kStoredPerChunk * sizeof(typename LaneShare::Stored);
+  const uint8_t* const scales = InDeviceMemory(entry.group.scales) +
+                                first_line * chunks * (B::kScalesLater ? 4 : 2 * B::kScalesPerStep);
   const int64_t first_row_chunk = (group.a.first_line - a.a.first_line) * chunks;
-  const auto load = [&](int chunk, int tile, LaneShare(&lines)[kOwn]) {
+  const uint8_t* const values = a.values + first_row_chunk * kChunk * 2;
+  const auto load = [&](uint32_t chunk, int index, LaneStep& step) {
+    const uint32_t number = 2 * Smaller(chunk, chunks - 1) + index;
+    const uint32_t run = Smaller<uint32_t>(4 * number + along, parameters.last_run);
     BS_UNROLL
-    for (int i = 0; i < kOwn; ++i) {
-      const int line = Smaller(16 * tile + kRows * i + across, last_line);
-      const int scale =
-          (line * chunks + chunk) * LaneShare::kStoredPerChunk + along % LaneShare::kStoredPerChunk;
-      lines[i] = {};
-      if (4 * chunk + along < parameters.shares)
-        lines[i].codes.LoadWhole(codes +
-                                 (line * pitch + (4 * chunk + along) * 4 * LaneShare::kBits));
-      if (chunk < chunks) lines[i].stored = LoadAt<typename LaneShare::Stored>(scales, scale);
+    for (int i = 0; i < 2 * kOwn; ++i) {
+      const uint32_t line = Smaller(kRows * i + across, last_line);
+      LoadOnce(codes + (line * pitch + run * 2 * B::kBits), step.lines[i].at);
+    }
+    if constexpr (!B::kScalesLater) {
+      step.scales = LoadAt<typename LaneStep::ScaleBytes>(
+          scales, ((4 * number + along) * B::kScalesPerStep / 4) * kRows + across);
+    }
+    BS_UNROLL
+    for (int half = 0; half < kHalves; ++half) {
+      const uint32_t row_step = Smaller(kRows * half + across, last_row) * 2 * chunks + number;
+      const uint8_t* const start = values + (row_step * kStep * 2 + along * 16);
+      step.rows[half].LoadWhole(start, 0, 1);
+      step.rows[half].LoadWhole(start + kStep, 1, 1);
     }
   };
 
-  // Each tile's next load is in flight while the other tile is multiplied.
+  // Each step's next load is in flight while the other step is multiplied.
   float totals[2][kHalves][4] = {};
-  LaneShare tiles[2][kOwn];
-  load(squad, 0, tiles[0]);
-  load(squad, 1, tiles[1]);
+  LaneStep steps[2];
+  load(squad, 0, steps[0]);
+  load(squad, 1, steps[1]);
   // Every squad takes the same number of turns, in case two share a wave.
   BS_KEEP_LOOP
-  for (int chunk = squad; chunk - squad < chunks; chunk += kSquads) {
-    const auto row_chunk = [&](int row) {
-      return first_row_chunk + (Smaller(row, last_row) * chunks + Smaller(chunk, chunks - 1));
-    };
-    Words<16> rows[kHalves];
+  for (uint32_t chunk = squad; chunk - squad < chunks; chunk += kSquads) {
+    const uint32_t own_chunk = Smaller(chunk, chunks - 1);
+    Words<2 * kOwn> line_scales;
+    if constexpr (B::kScalesLater)
+      line_scales.LoadWhole(scales + (own_chunk * kRows + across) * sizeof line_scales);
     float row_scales[kHalves][kSums];
     BS_UNROLL
-    for (int half = 0; half < kHalves; ++half) {
-      BS_UNROLL
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        rows[half].LoadWhole(
-            a.values + row_chunk(kRows * half + across) * kChunk * 2 + (quarter * 4 + along) * 16,
-            quarter, 1);
-      }
-      BS_UNROLL
-      for (int i = 0; i < kSums; ++i)
-        row_scales[half][i] = a.scales[row_chunk(kRows * half + kSums * along + i)];
+    for (int i = 0; i < kHalves * kSums; ++i) {
+      const uint32_t row = Smaller(i / kSums * kRows + kSums * along + i % kSums, last_row);
+      row_scales[i / kSums][i % kSums] = (a.scales + first_row_chunk)[row * chunks + own_chunk];
     }
+    float sums[2][kHalves][4] = {};
     BS_UNROLL
-    for (int tile = 0; tile < 2; ++tile) {
-      AddChunk<Unit>(parameters.spec, tiles[tile], rows, row_scales, totals[tile]);
-      load(chunk + kSquads, tile, tiles[tile]);
+    for (int index = 0; index < 2; ++index) {
+      steps[index].AddTo(parameters.spec, sums);
+      load(chunk + kSquads, index, steps[index]);
+    }
+    if (chunk >= chunks) continue;
+    BS_UNROLL
+    for (int i = 0; i < 8 * kHalves; ++i) {
+      const int tile = i / (4 * kHalves);
+      const int half = i / 4 % kHalves;
+      float sum = sums[tile][half][i % 4];
+      if constexpr (B::kScalesLater) sum *= FloatOf(line_scales.at[kOwn * tile + i % 4 / kSums]);
+      float& total = totals[tile][half][i % 4];
+      total = fmaf(sum, row_scales[half][i % kSums], total);
     }
   }
 
@@ -258,15 +299,15 @@ __global__ void __launch_bounds__(kThreads, 2)
               [16 * tile + i % 4 / kSums * kRows + across] = totals[tile][half][i % 4];
   }
   __syncthreads();
-  for (int i = static_cast<int>(threadIdx.x); i < (last_row + 1) * kLines; i += kThreads) {
-    const int row = i / kLines;
+  for (uint32_t i = threadIdx.x; i < (last_row + 1) * kLines; i += kThreads) {
+    const uint32_t row = i / kLines;
     const int64_t line = first_line + i % kLines;
     if (line >= group.b.lines) continue;
     float sum = 0;
     BS_UNROLL
     for (const auto& sums : squad_sums) sum += sums[row][i % kLines];
     StoreFinished(group.epilogue, row, line,
-                  sum * GlobalFactor(group.a, row) * GlobalFactor(group.b, line));
+                  sum * B::kShortfall * GlobalFactor(group.a, row) * GlobalFactor(group.b, line));
   }
 }
 
@@ -279,17 +320,24 @@ auto KernelFor(int64_t rows) {
   });
 }
 
+// As [32 lines][block][line within a lane's stride][a lane's lines], so that a lane has one load.
+ScaleMap ScaleMapFor(const GemmOperand& b, int64_t blocks) {
+  const int stride = WithMatrixUnit([](auto unit) { return Squad<decltype(unit)>::kRows; });
+  const int bits = std::countr_zero(static_cast<unsigned>(stride));
+  ScaleMap map{.row = {bits, 5 - bits, kLines / stride, 1, blocks * kLines},
+               .column = {.high_stride = kLines}};
+  if (ScalesLater(b)) map.type = ScaleType::kFp32;
+  return map;
+}
+
 absl::StatusOr<Group> Prepare(Packer& packer, const GemmGroup& gemm, int64_t chunks) {
   const GemmOperand& b = gemm.b;
-  ScaleMap map;
-  if (ScalesLater(b)) map.type = ScaleType::kFp32;
-  map.column.high_stride = 1;
-  map.row.high_stride = chunks * kChunk / BlockLength(b.recipe.block);
+  const int64_t blocks = chunks * kChunk / BlockLength(b.recipe.block);
+  const ScaleMap map = ScaleMapFor(b, blocks);
+  const int64_t bytes = RoundUp(b.lines, kLines) * blocks * SizeOf(map.type);
   Group group{gemm};
-  BS_ASSIGN_OR_RETURN(
-      group.scales,
-      packer.Scales(b, "chunks", map, b.lines * map.row.high_stride * SizeOf(map.type)));
-  BS_ASSIGN_OR_RETURN(group.codes, packer.Codes(b, {b.lines, RoundUp(b.depth, kPerLane)}));
+  BS_ASSIGN_OR_RETURN(group.scales, packer.Scales(b, "lanes", map, bytes));
+  BS_ASSIGN_OR_RETURN(group.codes, packer.Codes(b, {b.lines, RoundUp(b.depth, kRunLength)}));
   return group;
 }
 
@@ -308,7 +356,8 @@ bool IsSkinny(const GemmArgs& args) {
 
 absl::Status GemmSkinny(Stream& stream, const GemmArgs& args) {
   const bool fp4 = args.any().b.recipe.element == Element::kE2M1;
-  Activations activations{args.whole_a(), CeilDiv(args.any().a.depth, kChunk), fp4 ? 4 : 2};
+  Activations activations{args.whole_a(), SpecOf(args.any().a.recipe.element),
+                          CeilDiv(args.any().a.depth, kChunk), fp4 ? 4 : 2};
   const int64_t row_chunks = activations.a.lines * activations.chunks;
   BS_ASSIGN_OR_RETURN(activations.values, args.workspace->Scratch(row_chunks * (2 * kChunk + 4)));
   activations.scales = reinterpret_cast<float*>(activations.values + row_chunks * 2 * kChunk);
@@ -330,7 +379,7 @@ absl::Status GemmSkinny(Stream& stream, const GemmArgs& args) {
                            KernelFor<Format::kNvfp4>(rows), KernelFor<Format::kFp8Block>(rows)};
   return Launch(stream, kernels[static_cast<int>(b.recipe.format)], table.tiles(),
                 Parameters{table, activations, SpecOf(b.recipe.element),
-                           static_cast<int>(CeilDiv(b.depth, kPerLane))});
+                           static_cast<int>(CeilDiv(b.depth, kRunLength) - 1)});
 }
 
 }  // namespace blockscale::gpu

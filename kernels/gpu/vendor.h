@@ -94,18 +94,43 @@ BS_DEVICE const Parameters& InPlace(const Parameters& parameters) {
 #endif
 }
 
-// The same pointer, which is not into shared memory. Where HIP's compiler cannot tell, its loads
+// The same pointer, which is not into shared memory. Where the compiler cannot tell, its loads
 // take a slower form, and a wait for shared memory waits for them too.
 template <typename T>
 BS_DEVICE const T* InDeviceMemory(const T* pointer) {
 #ifdef __HIP_DEVICE_COMPILE__
   return (const T*)(const __attribute__((address_space(1))) T*)(uintptr_t)pointer;
 #else
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(pointer));
+#endif
   return pointer;
 #endif
 }
 
-// The same for memory that no running kernel writes, which a wave may then read once for all lanes.
+// Loads 8 or 16 aligned bytes of device memory that no running kernel writes and no other thread
+// will read, so that they displace nothing from the nearest cache.
+template <int kCount>
+BS_DEVICE void LoadOnce(const uint8_t* address, uint32_t (&words)[kCount]) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kCount == 4) {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(__cvta_generic_to_global(address)));
+  } else {
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(__cvta_generic_to_global(address)));
+  }
+#else
+  const auto vector =
+      *reinterpret_cast<const std::conditional_t<kCount == 4, uint4, uint2>*>(address);
+  memcpy(words, &vector, sizeof words);
+#endif
+}
+
+// InDeviceMemory for memory that no running kernel writes, which a wave may then read once for all
+// lanes.
 template <typename T>
 BS_DEVICE const T* InConstantMemory(const T* pointer) {
 #ifdef __HIP_DEVICE_COMPILE__
@@ -192,7 +217,7 @@ BS_DEVICE float2 DecodePair(uint32_t codes) {
 //   lines[p * L + l], its p-th of two pairs of line l * R + Across(lane);
 //   row[p], the same pair of row Across(lane); lanes that differ in Along(lane) have the others;
 //   sums[l * 4 / L + r], of that line and of row Along(lane) * 4 / L + r.
-// Scale multiplies a pair by two bf16 in turn.
+// Scale multiplies a pair by one bf16.
 template <typename Visitor>
 auto WithMatrixUnit(const Visitor& visit) {
   return BS_BY_VENDOR(visit(cuda::MatrixUnit{}), visit(hip::MatrixUnit{}));

@@ -146,9 +146,9 @@ struct MatrixUnit {
   static BS_DEVICE int Along(int lane) { return lane / 16; }
 
   // Neither chip multiplies bf16. The products are exact, so dropping their low halves rounds none.
-  static BS_DEVICE uint32_t Scale(uint32_t pair, uint32_t first, uint32_t second) {
+  static BS_DEVICE uint32_t Scale(uint32_t pair, uint32_t factor) {
     const auto scaled = [&](uint32_t high_half) {
-      return BitsOf(FloatOf(high_half) * FloatOf(first << 16) * FloatOf(second << 16));
+      return BitsOf(FloatOf(high_half) * FloatOf(factor << 16));
     };
     return (scaled(pair << 16) >> 16) | (scaled(pair & 0xFFFF0000) & 0xFFFF0000);
   }
