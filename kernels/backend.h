@@ -68,6 +68,7 @@ struct Kernel {
   // Null takes everything. A plan is made before buffers exist, so it must not depend on the
   // addresses of inputs or outputs.
   Accepts accepts;
+  Accepts gives_way;  // Unless it is named, it then goes after the next kernel that takes the call.
   bool only_if_named = false;  // It could hang a device, and has never run on one.
   Accumulator accumulator = Accumulator::kFp32Panels;
   bool scales_natively = false;       // A GEMM whose operands reach the matrix units as they are.

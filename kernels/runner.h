@@ -33,12 +33,14 @@ template <typename Args>
 std::vector<const Kernel<Args>*> KernelsFor(Backend& backend, const Args& args,
                                             const KernelChoice& choice) {
   std::vector<const Kernel<Args>*> kernels;
+  bool last_gives_way = false;
   for (const Kernel<Args>& kernel : backend.kernels<Args>()) {
     const bool named = kernel.name == choice.name;
     if (named && choice.only)
       return kernel.Takes(args) ? std::vector{&kernel} : decltype(kernels){};
     if (!kernel.Takes(args) || (kernel.only_if_named && !named)) continue;
-    kernels.insert(named ? kernels.begin() : kernels.end(), &kernel);
+    kernels.insert(named ? kernels.begin() : kernels.end() - (last_gives_way ? 1 : 0), &kernel);
+    last_gives_way = !named && kernel.gives_way && kernel.gives_way(args);
   }
   return kernels;
 }

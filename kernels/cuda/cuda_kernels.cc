@@ -58,7 +58,14 @@ std::string WhyUnsupported(int major) {
   return major >= 8 ? "" : "it needs compute capability 8.0 or later";
 }
 
-void AddGemms(Backend& backend, int major) {
+void AddGemms(Backend& backend, int major, int multiprocessors) {
+  if (major == 9) {
+    auto& hopper =
+        backend.kernels<GemmArgs>().emplace_back("hopper-wgmma", HopperGemm, SuitsHopperGemm);
+    hopper.accumulator = Accumulator::kNarrowPer128;
+    hopper.scales_natively = true;
+    hopper.gives_way = std::bind_front(LibraryOutrunsHopperGemm, multiprocessors);
+  }
   if (major >= 9) {
     const auto takes = [major](const GemmArgs& args) {
       return major == 9 ? LibraryTakes(Format::kFp8Block, args)
@@ -77,12 +84,6 @@ void AddGemms(Backend& backend, int major) {
                      std::bind_front(LibraryTakes, Format::kMxfp8));
   }
   gpu::AddWideningLtKernels(backend, "cublaslt", gpu::CublasLtMultiply);
-  if (major != 9) return;
-  auto& hopper =
-      backend.kernels<GemmArgs>().emplace_back("hopper-wgmma", HopperGemm, SuitsHopperGemm);
-  hopper.accumulator = Accumulator::kNarrowPer128;
-  hopper.scales_natively = true;
-  hopper.only_if_named = true;
 }
 
 }  // namespace blockscale::cuda

@@ -7,9 +7,11 @@ namespace blockscale::cuda {
 
 // These two are as in gpu/vendor.h, for a chip of this major compute capability.
 std::string WhyUnsupported(int major);
-void AddGemms(Backend& backend, int major);
+void AddGemms(Backend& backend, int major, int multiprocessors);
 
 bool SuitsHopperGemm(const GemmArgs& args);
+// Whether cuBLASLt was as fast or faster at such calls, on an H100.
+bool LibraryOutrunsHopperGemm(int multiprocessors, const GemmArgs& args);
 absl::Status HopperGemm(Stream& stream, const GemmArgs& args);
 
 }  // namespace blockscale::cuda

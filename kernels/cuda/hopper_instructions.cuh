@@ -17,15 +17,19 @@ namespace blockscale::cuda {
 
 using TensorMap = CUtensorMap;
 
-// For copying boxes of `box_lines` x 128 bytes with the 128-byte swizzle; outside the matrix they
-// read as zero. Returns false if the driver refuses.
+inline constexpr int kBoxBytes = 128;
+// A box is stored in whole pieces of this size, even where a line ends within one.
+inline constexpr int kStoreBytes = 16;
+
+// For copying boxes of `box_lines` x kBoxBytes with the 128-byte swizzle. Outside the matrix they
+// read as zero and are not written. Returns false if the driver refuses.
 inline bool MakeTensorMap(const uint8_t* data, int64_t lines, int64_t line_bytes, int64_t pitch,
                           int box_lines, TensorMap& map) {
   static auto* const encode =
       gpu::DriverFunction<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(line_bytes), static_cast<cuuint64_t>(lines)};
   const cuuint64_t pitches[] = {static_cast<cuuint64_t>(pitch)};
-  const cuuint32_t box[] = {128, static_cast<cuuint32_t>(box_lines)};
+  const cuuint32_t box[] = {kBoxBytes, static_cast<cuuint32_t>(box_lines)};
   const cuuint32_t steps[] = {1, 1};
   return encode != nullptr &&
          encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<uint8_t*>(data), sizes, pitches,
@@ -34,7 +38,51 @@ inline bool MakeTensorMap(const uint8_t* data, int64_t lines, int64_t line_bytes
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+// The blocks of a cluster are consecutive, and run together. They may start before the stream's
+// previous kernel ends, so the kernel must call AwaitPreviousKernel.
+template <typename Parameters>
+cudaError_t LaunchClusters(void (*kernel)(Parameters), int clusters, int cluster, int threads,
+                           const Parameters& parameters, int shared_bytes, cudaStream_t stream) {
+  const cudaError_t error =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (error != cudaSuccess) return error;
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+  const cudaLaunchConfig_t launch{.gridDim = dim3(clusters * cluster),
+                                  .blockDim = dim3(threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                  .stream = stream,
+                                  .attrs = attributes,
+                                  .numAttrs = cluster > 1 ? 2U : 1U};
+  return cudaLaunchKernelEx(&launch, kernel, parameters);
+}
+
 #if BS_HAS_HOPPER_INSTRUCTIONS
+
+// Before it, a thread may not touch memory that the stream's earlier work uses. It also lets the
+// next launch of LaunchClusters start on multiprocessors as they fall idle.
+BS_DEVICE void AwaitPreviousKernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Waits for every thread of the cluster, and lets all use the barriers that any has initialised.
+BS_DEVICE void SyncCluster() {
+  __syncthreads();
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
+      "barrier.cluster.wait;" ::
+          : "memory");
+}
+
+// True in one lane of the warp. Unlike a test of the lane's number, it tells the compiler so.
+BS_DEVICE bool IsElected() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
 
 BS_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -54,9 +102,13 @@ BS_DEVICE void Initialize(Barrier& barrier, uint32_t arrivals) {
 // Orders this thread's accesses to shared memory before the copy engine's. A barrier does not.
 BS_DEVICE void OrderBeforeCopies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-BS_DEVICE void Arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(&barrier))
-               : "memory");
+// At the barrier in the same place in this block of the cluster, which must not have ended.
+BS_DEVICE void Arrive(Barrier& barrier, int block) {
+  asm volatile(
+      "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; "
+      "mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(SharedAddress(&barrier)),
+      "r"(block)
+      : "memory");
 }
 
 BS_DEVICE void ArriveExpecting(Barrier& barrier, uint32_t bytes) {
@@ -78,7 +130,7 @@ BS_DEVICE void Wait(Barrier& barrier, uint32_t parity) {
   }
 }
 
-// For a map in global memory, whose address may have held another.
+// For a map in global memory, whose address may have held another. It serves the whole block.
 BS_DEVICE void AcquireTensorMap(const TensorMap& map) {
 #if CUDART_VERSION >= 12030
   if (__isGlobal(&map))
@@ -94,6 +146,46 @@ BS_DEVICE void CopyBox(void* to, const TensorMap& map, int line, int byte, Barri
       "l"(&map), "r"(byte), "r"(line), "r"(SharedAddress(&barrier))
       : "memory");
 }
+
+// The same, to this place and barrier in both blocks of a cluster of two.
+BS_DEVICE void CopyBoxToPair(void* to, const TensorMap& map, int line, int byte, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(byte), "r"(line), "r"(SharedAddress(&barrier)), "h"(uint16_t{3})
+      : "memory");
+}
+
+// CopyBox for bytes that nothing will read again, which L2 then drops first.
+BS_DEVICE void CopyBoxOnce(void* to, const TensorMap& map, int line, int byte, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p; "
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], p; }" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(byte), "r"(line), "r"(SharedAddress(&barrier))
+      : "memory");
+}
+
+// Into L2, for CopyBoxOnce. L2 stays coherent with whatever writes the box meanwhile.
+BS_DEVICE void PrefetchBox(const TensorMap& map, int line, int byte) {
+  asm volatile(
+      "{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p; "
+      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], p; }" ::"l"(&map),
+      "r"(byte), "r"(line)
+      : "memory");
+}
+
+// `from` starts on 1024 bytes.
+BS_DEVICE void StoreBox(const TensorMap& map, int line, int byte, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; "
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(byte), "r"(line), "r"(SharedAddress(from))
+      : "memory");
+}
+
+// Until this thread's stores have read their shared memory.
+BS_DEVICE void AwaitStores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Addresses and size are multiples of 16.
 BS_DEVICE void CopyBytes(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
@@ -146,7 +238,7 @@ BS_DEVICE void StartMultiply(float (&sums)[64], uint64_t a, uint64_t b, int adds
 #undef BS_FIRST_32
 #undef BS_NEXT_32
 
-// Keeps the compiler from moving uses of the sums across the asynchronous multiplies.
+// Keeps the compiler from moving work on these values across the asynchronous multiplies.
 template <int kCount>
 BS_DEVICE void Pin(float (&sums)[kCount]) {
   BS_UNROLL
@@ -159,10 +251,13 @@ BS_DEVICE void BeginMultiplies(float (&sums)[kCount]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-template <int kCount>
+// Makes a batch of the multiplies that have been started.
+BS_DEVICE void EndMultiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until all but the last kPending batches are done. `sums` are those of the last that is.
+template <int kPending, int kCount>
 BS_DEVICE void AwaitMultiplies(float (&sums)[kCount]) {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   Pin(sums);
 }
 

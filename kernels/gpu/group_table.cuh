@@ -37,6 +37,8 @@ class GroupTable {
   }
 
   BS_INLINE int64_t tiles() const { return tiles_; }
+  // Whether Find reads nothing but the launch's parameters.
+  BS_INLINE bool is_single() const { return count_ == 1; }
 
   BS_DEVICE const Entry& Find(int64_t tile) const {
     const Entry* const entries = InConstantMemory(count_ == 1 ? &first_ : all_);

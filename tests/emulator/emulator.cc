@@ -15,7 +15,15 @@ namespace context = boost::context;
 
 constexpr size_t kStackBytes = size_t{128} << 10;
 
-enum class State : uint8_t { kReady, kAtBarrier, kAtExchange, kAtMeeting, kWaiting, kDone };
+enum class State : uint8_t {
+  kReady,
+  kAtBarrier,
+  kAtClusterBarrier,
+  kAtExchange,
+  kAtMeeting,
+  kWaiting,
+  kDone
+};
 
 struct Thread {
   context::fiber own;        // Valid while it is suspended.
@@ -32,11 +40,13 @@ std::vector<Thread>& Threads() {
 }
 
 const std::function<void()>* running_kernel = nullptr;
-std::vector<uint8_t> shared_memory;
+unsigned block_threads = 0;
+unsigned first_block = 0;                         // Of the running cluster.
+std::vector<std::vector<uint8_t>> shared_memory;  // For each of its blocks.
 LaneWords exchanged[64];
 
 void Suspend(State state) {
-  Thread& self = Threads()[position.thread.x];
+  Thread& self = Threads()[ThreadInCluster()];
   self.state = state;
   self.scheduler = std::move(self.scheduler).resume();
 }
@@ -53,7 +63,8 @@ void Resume(unsigned index) {
     };
     thread.own = context::fiber(std::allocator_arg, context::fixedsize_stack(kStackBytes), serve);
   }
-  position.thread.x = index;
+  position.thread.x = index % block_threads;
+  position.block.x = first_block + index / block_threads;
   thread.own = std::move(thread.own).resume();
 }
 
@@ -85,16 +96,23 @@ bool RunWave(std::span<Thread> wave, unsigned first, bool backwards) {
   }
 }
 
-void RunBlock(std::span<Thread> block, bool backwards) {
-  const unsigned waves = block.size() / wave_size;
-  MakeReady(block);
-  while (!AllIn(block, State::kDone)) {
+std::span<Thread> BlockOfRank(size_t rank) {
+  return std::span(Threads()).subspan(rank * block_threads, block_threads);
+}
+
+void RunCluster(std::span<Thread> cluster, bool backwards) {
+  const unsigned waves = cluster.size() / wave_size;
+  MakeReady(cluster);
+  while (!AllIn(cluster, State::kDone)) {
     bool ran = false;
     for (unsigned i = 0; i < waves; ++i) {
       const unsigned first = (backwards ? waves - 1 - i : i) * wave_size;
-      ran = RunWave(block.subspan(first, wave_size), first, backwards) || ran;
+      ran = RunWave(cluster.subspan(first, wave_size), first, backwards) || ran;
     }
-    if (AllIn(block, State::kAtBarrier)) MakeReady(block);
+    for (size_t rank = 0; rank < shared_memory.size(); ++rank) {
+      if (AllIn(BlockOfRank(rank), State::kAtBarrier)) MakeReady(BlockOfRank(rank));
+    }
+    if (AllIn(cluster, State::kAtClusterBarrier)) MakeReady(cluster);
     Require(ran, "threads wait at a barrier or shuffle that others never reach");
   }
 }
@@ -120,33 +138,48 @@ void Require(bool kept, const char* rule) {
 }
 
 void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
-             const std::function<void()>& kernel) {
+             const std::function<void()>& kernel, unsigned cluster) {
   static bool backwards = false;
+  const size_t fibers = size_t{cluster} * threads;
+  Require(blocks % cluster == 0 && fibers <= Threads().size(), "a launch is of whole clusters");
   running_kernel = &kernel;
-  shared_memory = std::vector<uint8_t>(shared_bytes);
+  block_threads = threads;
+  shared_memory = std::vector(cluster, std::vector<uint8_t>(shared_bytes));
   position.blocks.x = blocks;
-  for (position.block.x = 0; position.block.x < blocks; ++position.block.x) {
-    std::ranges::fill(shared_memory, 0xFF);
+  for (first_block = 0; first_block < blocks; first_block += cluster) {
+    for (std::vector<uint8_t>& memory : shared_memory) std::ranges::fill(memory, 0xFF);
     backwards = !backwards;
-    RunBlock(std::span(Threads()).first(threads), backwards);
+    RunCluster(std::span(Threads()).first(fibers), backwards);
   }
 }
 
 void Barrier() { Suspend(State::kAtBarrier); }
 
+void ClusterBarrier() { Suspend(State::kAtClusterBarrier); }
+
+unsigned ThreadInCluster() {
+  return (position.block.x - first_block) * block_threads + position.thread.x;
+}
+
 void WaitUntil(const std::function<bool()>& ready) {
-  Threads()[position.thread.x].ready = &ready;
+  Threads()[ThreadInCluster()].ready = &ready;
   Suspend(State::kWaiting);
 }
 
 void MeetInWave() { Suspend(State::kAtMeeting); }
 
 const LaneWords* ExchangeInWave(const LaneWords& offered) {
-  Threads()[position.thread.x].offered = offered;
+  Threads()[ThreadInCluster()].offered = offered;
   Suspend(State::kAtExchange);
   return exchanged;
 }
 
-uint8_t* DynamicSharedMemory() { return shared_memory.data(); }
+uint8_t* DynamicSharedMemory() { return shared_memory[position.block.x - first_block].data(); }
+
+uint8_t* DynamicSharedMemoryOf(unsigned rank) {
+  Require(rank < shared_memory.size() && !AllIn(BlockOfRank(rank), State::kDone),
+          "a block reaches only into running blocks of its cluster");
+  return shared_memory[rank].data();
+}
 
 }  // namespace emulator

@@ -1,5 +1,6 @@
-// Runs GPU kernels on the CPU, one block at a time, with a fiber for each thread. It checks their
-// logic, indexing and barriers; it says nothing of a real chip's instructions or speed.
+// Runs GPU kernels on the CPU, a block or cluster at a time, with a fiber for each thread. It
+// checks their logic, indexing and barriers; it says nothing of a real chip's instructions or
+// speed.
 #pragma once
 
 #include <array>
@@ -48,10 +49,13 @@ int64_t TakePeakDeviceBytes();
 
 // Threads run in the opposite order in every other block, so a missing barrier shows whichever way
 // the data flows. Aborts if some threads wait at a barrier or shuffle that others never reach.
+// Each `cluster` consecutive blocks run together.
 void RunGrid(unsigned blocks, unsigned threads, size_t shared_bytes,
-             const std::function<void()>& kernel);
+             const std::function<void()>& kernel, unsigned cluster = 1);
 
 void Barrier();
+void ClusterBarrier();
+unsigned ThreadInCluster();
 // Lets other threads run, until `ready`. Aborts if no thread can go on.
 void WaitUntil(const std::function<bool()>& ready);
 
@@ -63,5 +67,7 @@ const LaneWords* ExchangeInWave(const LaneWords& offered);
 
 // Exactly the launch's size, and filled with junk before each block.
 uint8_t* DynamicSharedMemory();
+// That of a block of this cluster. Aborts if the block has ended.
+uint8_t* DynamicSharedMemoryOf(unsigned rank);
 
 }  // namespace emulator

@@ -41,7 +41,7 @@ class GpuGemm : public testing::Test {
 
 TEST_F(GpuGemm, EachChipGetsItsBestExactKernel) {
   EXPECT_EQ(Run("sm_90", Normal({16, 64}), "format=nvfp4"), "gpu-skinny");
-  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block block=128x128"), "cublaslt-native");
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block block=128x128"), "hopper-wgmma");
   EXPECT_EQ(Run("sm_90", values_, "format=nvfp4"), "cublaslt-bf16");
   EXPECT_EQ(Run("sm_100", values_, "format=nvfp4"), "cublaslt-native");
   EXPECT_EQ(Run("sm_100", values_, "format=mxfp8"), "cublaslt-native");
@@ -49,7 +49,8 @@ TEST_F(GpuGemm, EachChipGetsItsBestExactKernel) {
   EXPECT_EQ(Run("sm_80", values_, "format=fp8-block"), "cublaslt-bf16");
   EXPECT_EQ(Run("sm_80", values_, "format=fp8-block scale-type=fp32"), "cublaslt-fp32");
   emulator::has_gemm_library = false;
-  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block"), "gpu-tiles");
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block"), "hopper-wgmma");
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block element=e5m2"), "gpu-tiles");
 }
 
 TEST_F(GpuGemm, AmdChipsUseTheirLibraryAndNeverAnMfmaKernelUnasked) {
@@ -91,9 +92,22 @@ TEST_F(GpuGemm, WithoutRoomForTheLibraryAKernelThatNeedsNoneServes) {
   EXPECT_EQ(Run("sm_90", values_, "format=nvfp4"), "gpu-tiles");
 }
 
-TEST_F(GpuGemm, OurHopperKernelRunsOnlyIfNamed) {
+TEST_F(GpuGemm, OurHopperKernelGivesWayWhereTheLibraryIsFasterUnlessNamed) {
+  const char* const squares = "format=fp8-block block=128x128";
+  // On two multiprocessors, these take tiles of 256x128 and of 128x128.
+  EXPECT_EQ(Run("sm_90", Normal({136, 16}), squares), "hopper-wgmma");
+  EXPECT_EQ(Run("sm_90", Normal({264, 16}), squares), "cublaslt-native");
+  EXPECT_EQ(Run("sm_90", values_, "format=fp8-block"), "cublaslt-native");
   EXPECT_EQ(Run("sm_90", values_, "format=fp8-block", {"hopper-wgmma"}), "hopper-wgmma");
   EXPECT_EQ(Run("sm_90", values_, "format=mxfp4", {"hopper-wgmma"}), "cublaslt-bf16");
+}
+
+TEST_F(GpuGemm, OurHopperKernelComesFirstForGroups) {
+  emulator::Imitate("sm_90");
+  const GemmOperand operand{.recipe = RecipeOf("format=fp8-block"), .lines = 264, .depth = 128};
+  const GemmArgs args{{{operand, operand}, {operand, operand}}};
+  const std::unique_ptr<Backend> backend = Must(NewGpuBackend(0));
+  EXPECT_EQ(KernelsFor(*backend, args, {}).front()->name, "hopper-wgmma");
 }
 
 TEST_F(GpuGemm, Mxfp8IsRebasedOnlyIfThatLosesNothing) {

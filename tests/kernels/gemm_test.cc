@@ -61,6 +61,45 @@ TEST(Gemm, ManyTilesAndALongK) {
   }
 }
 
+TEST(Gemm, EachHopperTilingIsWithinItsBoundAndRepeatsItself) {
+  const std::string kernel = "hopper-wgmma";
+  if (!DeviceUnderTest().KernelNames().contains(kernel)) GTEST_SKIP() << "It needs Hopper.";
+  // M, N and K for tiles of 64x64, 128x64 and 128x128, then for pairs of 128x128 with a block to
+  // spare, and of 256x128. The choice depends on the multiprocessors: 2 here, or an H100's 132.
+  using Shapes = std::vector<std::array<int64_t, 3>>;
+  const Shapes emulated{
+      {17, 136, 1100}, {270, 40, 530}, {70, 136, 1024}, {70, 270, 530}, {139, 400, 300}};
+  const Shapes real{
+      {17, 8500, 1700}, {203, 2200, 1100}, {100, 8500, 1024}, {330, 8500, 530}, {4001, 2840, 140}};
+  const HostOperations on(DeviceUnderTest(), kernel);
+  for (const auto [m, n, k] : IsEmulated() ? emulated : real) {
+    for (const char* b : {"format=fp8-block", "format=fp8-block block=128x128"}) {
+      SCOPED_TRACE(absl::StrCat(m, "x", n, "x", k, " ", b));
+      const HostGemm gemm{Quantized(Normal({m, k}), "format=fp8-block scale-type=fp32"),
+                          {Quantized(Normal({n, k}), absl::StrCat(b, " scale-type=fp32"))}};
+      const HostTensor output = Must(on.Gemm(gemm));
+      EXPECT_EQ(GemmOracle(gemm).Check(output, Accumulator::kNarrowPer128,
+                                       GemmNormBound(DeviceUnderTest())),
+                absl::OkStatus());
+      ++cases_served;
+      if (IsEmulated()) continue;
+      EXPECT_TRUE(Same(Must(on.Gemm(gemm)).bytes, output.bytes));
+    }
+  }
+}
+
+TEST(Gemm, RowsThatStartOn16BytesMayEndAnywhere) {
+  for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
+    for (const int64_t columns : {1, 66, 71}) {
+      HostGemm gemm{Quantized(Normal({19, 40}), "format=fp8-block"),
+                    {Quantized(Normal({columns, 40}), "format=fp8-block")},
+                    {.dtype = dtype}};
+      gemm.output_gap = RoundUp(columns, 8) - columns;
+      CheckedResults(gemm);
+    }
+  }
+}
+
 TEST(Gemm, ScalesThatAreNotThePowersOfTwoTheyClaimAreNotRounded) {
   HostQuantized weights = Quantized(Normal({40, 200}), "format=fp8-block scale-type=fp32");
   weights.recipe = RecipeOf("format=fp8-block");

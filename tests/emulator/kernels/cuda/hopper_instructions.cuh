@@ -1,8 +1,9 @@
 // Models of the Hopper instructions, written from the PTX manual, in place of the header of this
-// name. A copy lands only when some thread waits for it, and a multiply reads shared memory only
-// when it is awaited, so a stage that is read too early or released too early gives wrong sums.
+// name. A copy lands only when some thread waits for it, and a multiply or a store reads shared
+// memory only when it is awaited, so memory that is read or reused too early gives wrong sums.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -24,6 +25,9 @@ struct alignas(64) TensorMap {
   int box_lines;
 };
 
+inline constexpr int kBoxBytes = 128;
+inline constexpr int kStoreBytes = 16;
+
 inline bool MakeTensorMap(const uint8_t* data, int64_t lines, int64_t line_bytes, int64_t pitch,
                           int box_lines, TensorMap& map) {
   Require(reinterpret_cast<uintptr_t>(data) % 16 == 0 && pitch % 16 == 0 && box_lines <= 256);
@@ -31,17 +35,40 @@ inline bool MakeTensorMap(const uint8_t* data, int64_t lines, int64_t line_bytes
   return true;
 }
 
+template <typename Parameters>
+cudaError_t LaunchClusters(void (*kernel)(Parameters), int clusters, int cluster, int threads,
+                           const Parameters& parameters, int shared_bytes, cudaStream_t stream) {
+  return stream->Add([=] {
+    emulator::RunGrid(
+        clusters * cluster, threads, shared_bytes, [&] { kernel(parameters); }, cluster);
+  });
+}
+
+// Launches never overlap here.
+inline void AwaitPreviousKernel() {}
+inline void SyncCluster() { emulator::ClusterBarrier(); }
+inline bool IsElected() { return threadIdx.x % 32 == 0; }
+
 // The low bits are the host address's, so that alignment carries over.
 inline uint32_t SharedAddress(const void* pointer) {
   const auto base = reinterpret_cast<uintptr_t>(emulator::DynamicSharedMemory());
   return reinterpret_cast<uintptr_t>(pointer) - base + base % 1024;
 }
 
-// The 128-byte swizzle: a line's 16-byte pieces are permuted by its place among eight.
-inline uint8_t& SwizzledByte(uint32_t address) {
-  uint8_t* const memory = emulator::DynamicSharedMemory();
-  return memory[(address ^ ((address >> 3) & 0x70)) - SharedAddress(memory)];
+// The same place in a block of the cluster. A chip gives the blocks the same addresses, and here
+// they agree from their first multiples of 1024.
+template <typename T>
+T* InBlock(T* own, unsigned rank) {
+  const auto aligned = [](uint8_t* base) {
+    return base + -reinterpret_cast<uintptr_t>(base) % 1024;
+  };
+  const ptrdiff_t offset =
+      reinterpret_cast<uint8_t*>(own) - aligned(emulator::DynamicSharedMemory());
+  return reinterpret_cast<T*>(aligned(emulator::DynamicSharedMemoryOf(rank)) + offset);
 }
+
+// The 128-byte swizzle: a line's 16-byte pieces are permuted by its place among eight.
+inline uint32_t Swizzled(uint32_t address) { return address ^ ((address >> 3) & 0x70); }
 
 struct alignas(8) Barrier {
   int32_t bytes;
@@ -62,7 +89,7 @@ inline void Count(Barrier& barrier, int arrivals, int bytes) {
 
 inline void Initialize(Barrier& barrier, uint8_t arrivals) { barrier = {0, arrivals, arrivals, 0}; }
 inline void OrderBeforeCopies() {}
-inline void Arrive(Barrier& barrier) { Count(barrier, 1, 0); }
+inline void Arrive(Barrier& barrier, int block) { Count(*InBlock(&barrier, block), 1, 0); }
 inline void ArriveExpecting(Barrier& barrier, int bytes) { Count(barrier, 1, bytes); }
 
 inline void Wait(Barrier& barrier, uint32_t parity) {
@@ -77,16 +104,50 @@ inline void Wait(Barrier& barrier, uint32_t parity) {
 inline void AcquireTensorMap(const TensorMap& /*map*/) {}
 
 inline void CopyBox(void* to, const TensorMap& map, int line, int byte, Barrier& barrier) {
-  Require(SharedAddress(to) % 1024 == 0);
-  memset(to, 0x7F, size_t{128} * map.box_lines);
+  Require(reinterpret_cast<uintptr_t>(to) % 1024 == 0 && line >= 0);
+  const int bytes = map.box_lines * kBoxBytes;
+  memset(to, 0x7F, bytes);
   copies_in_flight[&barrier].emplace_back([=, &barrier] {
-    for (int i = 0; i < map.box_lines * 128; ++i) {
-      const bool inside = line + i / 128 < map.lines && byte + i % 128 < map.line_bytes;
-      SwizzledByte(SharedAddress(to) + i) =
-          inside ? map.data[(line + i / 128) * map.pitch + byte + i % 128] : 0;
+    for (int i = 0; i < bytes; ++i) {
+      const int64_t y = line + i / kBoxBytes;
+      const int64_t x = byte + i % kBoxBytes;
+      static_cast<uint8_t*>(to)[Swizzled(i)] =
+          y < map.lines && x < map.line_bytes ? map.data[y * map.pitch + x] : 0;
     }
-    Count(barrier, 0, -map.box_lines * 128);
+    Count(barrier, 0, -bytes);
   });
+}
+
+inline void CopyBoxToPair(void* to, const TensorMap& map, int line, int byte, Barrier& barrier) {
+  for (const unsigned rank : {0, 1})
+    CopyBox(InBlock(static_cast<uint8_t*>(to), rank), map, line, byte, *InBlock(&barrier, rank));
+}
+
+inline void CopyBoxOnce(void* to, const TensorMap& map, int line, int byte, Barrier& barrier) {
+  CopyBox(to, map, line, byte, barrier);
+}
+
+inline void PrefetchBox(const TensorMap& /*map*/, int /*line*/, int /*byte*/) {}
+
+inline std::map<unsigned, std::vector<std::function<void()>>> stores_by_thread;
+
+// That a line's last piece is written whole was seen on an H100.
+inline void StoreBox(const TensorMap& map, int line, int byte, const void* from) {
+  Require(SharedAddress(from) % 1024 == 0);
+  stores_by_thread[emulator::ThreadInCluster()].emplace_back([=] {
+    for (int i = 0; i < map.box_lines * kBoxBytes; i += kStoreBytes) {
+      const int64_t y = line + i / kBoxBytes;
+      const int64_t x = byte + i % kBoxBytes;
+      if (y >= map.lines || x >= map.line_bytes) continue;
+      memcpy(const_cast<uint8_t*>(map.data) + y * map.pitch + x,
+             static_cast<const uint8_t*>(from) + Swizzled(i), kStoreBytes);
+    }
+  });
+}
+
+inline void AwaitStores() {
+  for (const auto& store : std::exchange(stores_by_thread[emulator::ThreadInCluster()], {}))
+    store();
 }
 
 inline void CopyBytes(void* to, const void* from, int bytes, Barrier& barrier) {
@@ -104,12 +165,21 @@ template <int kRegisters>
 void GrowRegisters() {}
 
 struct StartedMultiply {
+  const float* sums;
   uint64_t a;
   uint64_t b;
   bool adds;
 };
 
-inline std::map<unsigned, std::vector<StartedMultiply>> multiplies_by_thread;
+struct Multiplies {
+  std::vector<StartedMultiply> started;
+  std::deque<std::vector<StartedMultiply>> batches;
+};
+
+inline Multiplies& OwnMultiplies() {
+  static std::map<unsigned, Multiplies> by_thread;
+  return by_thread[emulator::ThreadInCluster()];
+}
 
 // The 32 elements of one line that a matrix descriptor points at.
 inline std::array<float, 32> LineOf(uint64_t descriptor, int line) {
@@ -121,26 +191,40 @@ inline std::array<float, 32> LineOf(uint64_t descriptor, int line) {
   Require(descriptor >> 62 == 1);
   const uint32_t start =
       (descriptor & 0x3FFF) * 16 + line / 8 * ((descriptor >> 32 & 0x3FFF) * 16) + line % 8 * 128;
-  const uint8_t* const halves[] = {&SwizzledByte(start), &SwizzledByte(start + 16)};
+  const uint8_t* const memory = emulator::DynamicSharedMemory();
+  const uint32_t base = SharedAddress(memory);
+  const uint8_t* const halves[] = {memory + (Swizzled(start) - base),
+                                   memory + (Swizzled(start + 16) - base)};
   std::array<float, 32> elements{};
   for (int k = 0; k < 32; ++k) elements[k] = kValues[halves[k / 16][k % 16]];
   return elements;
 }
 
 template <int kCount>
+void Pin(float (& /*values*/)[kCount]) {}
+
+template <int kCount>
 void BeginMultiplies(float (& /*sums*/)[kCount]) {}
 
 template <int kCount>
-void StartMultiply(float (& /*sums*/)[kCount], uint64_t a, uint64_t b, int adds) {
-  multiplies_by_thread[threadIdx.x].push_back({a, b, adds != 0});
+void StartMultiply(float (&sums)[kCount], uint64_t a, uint64_t b, int adds) {
+  OwnMultiplies().started.push_back({sums, a, b, adds != 0});
 }
 
-template <int kCount>
+inline void EndMultiplies() {
+  Multiplies& own = OwnMultiplies();
+  own.batches.push_back(std::exchange(own.started, {}));
+}
+
+template <int kPending, int kCount>
 void AwaitMultiplies(float (&sums)[kCount]) {
   emulator::WaitUntil([] { return true; });  // Lets the producer run.
   const int thread = static_cast<int>(threadIdx.x) % 128;
   const int row = thread / 32 * 16 + thread % 32 / 4;
-  for (const StartedMultiply& multiply : std::exchange(multiplies_by_thread[threadIdx.x], {})) {
+  auto& batches = OwnMultiplies().batches;
+  Require(batches.size() == kPending + 1);
+  for (const StartedMultiply& multiply : batches.front()) {
+    Require(multiply.sums == sums);
     const std::array<float, 32> rows[] = {LineOf(multiply.a, row), LineOf(multiply.a, row + 8)};
     for (int i = 0; i < kCount; ++i) {
       const std::array<float, 32> column = LineOf(multiply.b, i / 4 * 8 + thread % 4 * 2 + i % 2);
@@ -149,6 +233,7 @@ void AwaitMultiplies(float (&sums)[kCount]) {
       sums[i] = sum;
     }
   }
+  batches.pop_front();
 }
 
 }  // namespace blockscale::cuda
