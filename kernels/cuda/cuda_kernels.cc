@@ -52,6 +52,12 @@ bool LibraryTakes(Format format, const GemmArgs& args) {
          (group.a.recipe.element != Element::kE5M2 || group.b.recipe.element != Element::kE5M2);
 }
 
+// Rebasing reads A twice and waits in between, which only a large, wide product earns back.
+bool IsTooSmallToRebase(const GemmArgs& args) {
+  const GemmOperand& b = args.any().b;
+  return b.lines < 4096 || args.most_rows() * b.depth < (int64_t{1} << 36) / b.lines;
+}
+
 }  // namespace
 
 std::string WhyUnsupported(int major) {
@@ -60,6 +66,10 @@ std::string WhyUnsupported(int major) {
 
 void AddGemms(Backend& backend, int major, int multiprocessors) {
   if (major == 9) {
+    auto& skinny = backend.kernels<GemmArgs>().back();
+    skinny.gives_way = [multiprocessors](const GemmArgs& args) {
+      return SuitsHopperGemm(args) && !LibraryOutrunsHopperGemm(multiprocessors, args);
+    };
     auto& hopper =
         backend.kernels<GemmArgs>().emplace_back("hopper-wgmma", HopperGemm, SuitsHopperGemm);
     hopper.accumulator = Accumulator::kNarrowPer128;
@@ -81,7 +91,8 @@ void AddGemms(Backend& backend, int major, int multiprocessors) {
                       .prepare = Rebased,
                       .multiple = kNarrowMultiple,
                       .check = &Packer::RebasesExactly},
-                     std::bind_front(LibraryTakes, Format::kMxfp8));
+                     std::bind_front(LibraryTakes, Format::kMxfp8))
+        .gives_way = IsTooSmallToRebase;
   }
   gpu::AddWideningLtKernels(backend, "cublaslt", gpu::CublasLtMultiply);
 }
