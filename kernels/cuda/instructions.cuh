@@ -28,7 +28,11 @@ inline constexpr bool kHardwareFp8 = false;
 #endif
 
 BS_DEVICE bool ConvertsInHardware(Element element) {
+#ifdef BLOCKSCALE_EMULATOR
+  if (element == Element::kE2M1) return emulator::major >= 10;
+#else
   if (element == Element::kE2M1) return BS_HARDWARE_FP4 != 0;
+#endif
   return kHardwareFp8 && (element == Element::kE4M3 || element == Element::kE5M2);
 }
 
@@ -58,14 +62,19 @@ BS_DEVICE float2 DecodePair([[maybe_unused]] uint32_t codes) {
   return {};
 }
 
-BS_DEVICE uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
+BS_DEVICE uint32_t MultiplyAddBf16Pairs(uint32_t a, uint32_t b, uint32_t c) {
 #ifdef BLOCKSCALE_EMULATOR
-  return emulator::MultiplyBf16Pairs(a, b);
+  return emulator::MultiplyAddBf16Pairs(a, b, c);
 #else
-  uint32_t product = 0;  // Adding -0 changes nothing, and sm_80 has no plain multiply.
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
-  return product;
+  uint32_t sum = 0;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
 #endif
+}
+
+// Adding -0 changes nothing, and sm_80 has no plain multiply.
+BS_DEVICE uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
+  return MultiplyAddBf16Pairs(a, b, 0x80008000);
 }
 
 // mma.m16n8k16. See gpu/vendor.h.

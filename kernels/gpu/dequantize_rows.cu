@@ -1,18 +1,19 @@
-// Rowwise dequantization. A thread takes 8 elements, so that a wave's 16-bit stores are contiguous.
-#include "kernels/gpu/launch.cuh"
-#include "kernels/gpu/words.cuh"
+// Rowwise dequantization. A thread's patch is 8 elements long, so that a wave's 16-bit stores are
+// contiguous.
+#include "kernels/gpu/patch.cuh"
 
 namespace blockscale::gpu {
 namespace {
 
 constexpr int kLength = 8;
-constexpr int kPiecesPerThread = 4;
 
 struct Parameters {
   DequantizeArgs args;
   ElementSpec spec;
-  RowPieces pieces;
+  RowPieces patches;
+  PatchPlane plane;
   Casts casts;
+  bool by_patches;
 };
 
 template <bool kFp4>
@@ -29,6 +30,15 @@ BS_DEVICE void DecodeInHardware(const Codes& codes, float (&values)[kLength]) {
   }
 }
 
+// The code in the top kBits of `on_top`. Laid over a float's low exponent bits, a finite code is
+// its value times a power of two, subnormals too.
+template <int kBits>
+BS_DEVICE float DecodeInSoftware(const ElementSpec& spec, uint32_t on_top) {
+  const uint32_t mask = 0x80000000 | ((spec.sign_bit - 1) << (23 - spec.mantissa_bits));
+  const int32_t laid = static_cast<int32_t>(on_top) >> (9 + spec.mantissa_bits - kBits);
+  return FloatOf(laid & mask) * FloatOf((254 - spec.bias) << 23);
+}
+
 // REQUIRES: every code is finite.
 template <bool kFp4>
 BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>& codes,
@@ -42,40 +52,28 @@ BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>
       return DecodeInHardware<Element::kE5M2>(codes, values);
     }
   }
-  // Laid over a float's low exponent bits, a code is its value times a power of two, subnormals
-  // too.
   constexpr int kBits = kFp4 ? 4 : 8;
-  const ElementSpec& spec = parameters.spec;
-  const uint32_t mask = 0x80000000 | ((spec.sign_bit - 1) << (23 - spec.mantissa_bits));
-  const float rebias = FloatOf((254 - spec.bias) << 23);
+  const ElementSpec spec = kFp4 ? SpecOf(Element::kE2M1) : parameters.spec;
   BS_UNROLL
   for (int i = 0; i < kLength; ++i) {
-    const auto on_top =
-        static_cast<int32_t>(codes.at[i * kBits / 32] << (32 - kBits - i * kBits % 32));
-    values[i] = FloatOf((on_top >> (9 + spec.mantissa_bits - kBits)) & mask) * rebias;
+    values[i] =
+        DecodeInSoftware<kBits>(spec, codes.at[i * kBits / 32] << (32 - kBits - i * kBits % 32));
   }
 }
 
+template <bool kFp4>
+BS_DEVICE bool IsFinitePiece(const ElementSpec& spec, const PieceCodes<kFp4>& codes, float factor) {
+  if constexpr (kFp4) {
+    return IsFinite(factor);
+  } else {
+    return IsFinite(factor) && !HasNonFinite(spec, codes.at[0]) && !HasNonFinite(spec, codes.at[1]);
+  }
+}
+
+// REQUIRES: IsFinitePiece.
 template <DType kDType, bool kFp4>
-BS_DEVICE void DequantizePiece(const Parameters& parameters, RowPieces::Place place,
-                               const PieceCodes<kFp4>& codes, float factor) {
-  const DequantizeArgs& args = parameters.args;
-  const int64_t count = args.plane.length - place.column;
-  uint8_t* const output =
-      args.output.data + (place.row * args.output.row_stride + place.column) * SizeOf(kDType);
-  bool finite = IsFinite(factor);
-  if constexpr (!kFp4) {
-    finite = finite && !HasNonFinite(parameters.spec, codes.at[0]) &&
-             !HasNonFinite(parameters.spec, codes.at[1]);
-  }
-  if (!finite) {
-    BS_KEEP_LOOP
-    for (int i = 0; i < kLength && i < count; ++i) {
-      const uint32_t code = CodeAt(args.recipe.element, args.plane, place.row, place.column + i);
-      StoreValue(kDType, output, i, Decode(parameters.spec, code) * factor);
-    }
-    return;
-  }
+BS_DEVICE Elements<kDType, kLength> DequantizeFinite(const Parameters& parameters,
+                                                     const PieceCodes<kFp4>& codes, float factor) {
   float values[kLength];
   DecodeFinite<kFp4>(parameters, codes, values);
   Elements<kDType, kLength> elements;
@@ -89,53 +87,119 @@ BS_DEVICE void DequantizePiece(const Parameters& parameters, RowPieces::Place pl
       elements.at[i / 2] = NarrowPair<kDType>(pair);
     }
   }
-  elements.template Store<typename decltype(elements)::Unit>(output, count * SizeOf(kDType));
+  return elements;
+}
+
+// Each line's DequantizeFactor. A NaN scale gives false or a factor that is not finite.
+template <bool kFp4>
+BS_DEVICE bool LoadFactors(const Parameters& parameters, PatchPlace place,
+                           float (&factors)[kPatchLines]) {
+  Recipe recipe = parameters.args.recipe;
+  const float global = kFp4 ? GlobalScaleAt(recipe, parameters.args.plane, 0) : 1;
+  uint32_t scales[kPatchLines];
+  parameters.plane.LoadScales(place, scales);
+  if (!kFp4 || recipe.format != Format::kNvfp4) {
+    const bool fp32 = !kFp4 && parameters.args.plane.map.type == ScaleType::kFp32;
+    BS_UNROLL
+    for (int i = 0; i < kPatchLines; ++i)
+      factors[i] = FloatOf(fp32 ? scales[i] : Larger(scales[i] << 23, BitsOf(DecodeE8M0(0))));
+    return true;
+  }
+  constexpr ElementSpec kSpec = SpecOf(Element::kE4M3);
+  uint32_t bytes = 0;
+  BS_UNROLL
+  for (int i = 0; i < kPatchLines; ++i) {
+    bytes = bytes * 256 + scales[i];
+    factors[i] = DecodeInSoftware<8>(kSpec, scales[i] << 24);
+  }
+  if (recipe.global_scale != GlobalScale::kNone) {
+    WithScaleRule<ScaleRule::kNvTe>(recipe.scale_rule, [&](auto rule) {
+      recipe.scale_rule = decltype(rule)::value;
+      BS_UNROLL
+      for (float& factor : factors) factor = DequantizeFactor(recipe, factor, global);
+    });
+  }
+  return !HasNonFinite(kSpec, bytes);
+}
+
+// Returns false if it has written nothing.
+template <DType kDType, bool kFp4>
+BS_DEVICE bool DequantizePatch(const Parameters& parameters, PatchPlace place) {
+  const DequantizeArgs& args = parameters.args;
+  const PatchPlane& plane = parameters.plane;
+  if (!parameters.by_patches || !plane.IsWhole(place, kLength)) return false;
+  PieceCodes<kFp4> codes[kPatchLines];
+  BS_UNROLL
+  for (int i = 0; i < kPatchLines; ++i) codes[i].LoadWhole(plane.CodesAt<kFp4>(place, i));
+  float factors[kPatchLines];
+  bool finite = LoadFactors<kFp4>(parameters, place, factors);
+  BS_UNROLL
+  for (int i = 0; i < kPatchLines; ++i)
+    finite &= IsFinitePiece<kFp4>(parameters.spec, codes[i], factors[i]);
+  if (!finite) return false;
+
+  const int64_t pitch = args.output.row_stride * SizeOf(kDType);
+  uint8_t* const output = args.output.data + place.line * pitch + place.first * SizeOf(kDType);
+  BS_UNROLL
+  for (int i = 0; i < kPatchLines; ++i)
+    DequantizeFinite<kDType, kFp4>(parameters, codes[i], factors[i]).StoreWhole(output + i * pitch);
+  return true;
 }
 
 template <DType kDType, bool kFp4>
-__global__ void __launch_bounds__(kThreads, 4)
-    DequantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
-  const Recipe& recipe = parameters.args.recipe;
-  const Plane& plane = parameters.args.plane;
-  const uint32_t first_piece = blockIdx.x * (kThreads * kPiecesPerThread) + threadIdx.x;
+BS_DEVICE void DequantizePiece(const Parameters& parameters, int64_t row, int64_t column) {
+  constexpr int kShift = kFp4 ? 1 : 0;
+  const DequantizeArgs& args = parameters.args;
+  const Plane& plane = args.plane;
+  const int64_t count = plane.length - column;
+  PieceCodes<kFp4> codes;
+  codes.template Load<uint8_t>(plane.data, row * plane.pitch + (column >> kShift),
+                               (count + kShift) >> kShift);
+  const float factor = FactorAt(args.recipe, plane, row, column);
+  uint8_t* const output =
+      args.output.data + (row * args.output.row_stride + column) * SizeOf(kDType);
+  if (IsFinitePiece<kFp4>(parameters.spec, codes, factor)) {
+    const auto elements = DequantizeFinite<kDType, kFp4>(parameters, codes, factor);
+    return elements.template Store<typename decltype(elements)::Unit>(output,
+                                                                      count * SizeOf(kDType));
+  }
+  BS_KEEP_LOOP
+  for (int i = 0; i < kLength && i < count; ++i) {
+    const uint32_t code = CodeAt(args.recipe.element, plane, row, column + i);
+    StoreValue(kDType, output, i, Decode(parameters.spec, code) * factor);
+  }
+}
 
-  // Every load is issued before any is used. Threads past the end reload the last piece.
-  RowPieces::Place places[kPiecesPerThread];
-  PieceCodes<kFp4> codes[kPiecesPerThread];
-  uint32_t scales[kPiecesPerThread];
-  float globals[kPiecesPerThread];
-  BS_UNROLL
-  for (int i = 0; i < kPiecesPerThread; ++i) {
-    places[i] =
-        parameters.pieces.At(Smaller(first_piece + i * kThreads, parameters.pieces.count() - 1));
-    const auto [row, column] = places[i];
-    constexpr int kShift = kFp4 ? 1 : 0;
-    codes[i].template Load<uint8_t>(plane.data, row * plane.pitch + (column >> kShift),
-                                    (plane.length - column + kShift) >> kShift);
-    scales[i] = LoadScale(plane.map, plane.scales,
-                          ScaleIndex(plane.map, row, column >> BlockShift(recipe.block)));
-    globals[i] = kFp4 ? GlobalScaleAt(recipe, plane, row) : 1;
-  }
-  BS_UNROLL
-  for (int i = 0; i < kPiecesPerThread; ++i) {
-    if (first_piece + i * kThreads >= parameters.pieces.count()) return;
-    const float factor =
-        DequantizeFactor(recipe, DecodeScale(recipe.format, scales[i]), globals[i]);
-    DequantizePiece<kDType, kFp4>(parameters, places[i], codes[i], factor);
-  }
+template <DType kDType, bool kFp4>
+__global__ void __launch_bounds__(kThreads, 6)
+    DequantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
+  const auto [group, column] = parameters.patches.At(blockIdx.x * kThreads + threadIdx.x);
+  const int64_t top = group * kPatchLines;
+  if (DequantizePatch<kDType, kFp4>(InPlace(parameters),
+                                    {static_cast<uint32_t>(top), static_cast<uint32_t>(column)}))
+    return;
+  const int64_t end = Smaller(top + kPatchLines, parameters.args.plane.lines);
+  BS_KEEP_LOOP
+  for (int64_t row = top; row < end; ++row)
+    DequantizePiece<kDType, kFp4>(InPlace(parameters), row, column);
 }
 
 }  // namespace
 
 absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& args) {
-  const Parameters parameters{args, SpecOf(args.recipe.element),
-                              RowPieces(args.output, kLength, kLength), casts};
+  const PatchPlane plane(args.recipe, args.plane, kLength);
+  const Parameters parameters{args,
+                              SpecOf(args.recipe.element),
+                              PatchesOf(args.output, kLength, kLength),
+                              plane,
+                              casts,
+                              plane.usable() && IsAligned(args.output)};
   const bool fp4 = args.recipe.element == Element::kE2M1;
   return WithDType(args.output.dtype, [&](auto dtype) {
     constexpr DType kDType = decltype(dtype)::value;
-    return Launch(
-        stream, fp4 ? DequantizeRowsKernel<kDType, true> : DequantizeRowsKernel<kDType, false>,
-        CeilDiv(parameters.pieces.count(), int64_t{kThreads} * kPiecesPerThread), parameters);
+    return Launch(stream,
+                  fp4 ? DequantizeRowsKernel<kDType, true> : DequantizeRowsKernel<kDType, false>,
+                  CeilDiv(parameters.patches.count(), kThreads), parameters);
   });
 }
 

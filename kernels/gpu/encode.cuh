@@ -12,36 +12,88 @@ using Run = float[kRunLength];
 // 16 FP8 codes, or 16 FP4 codes in the first two words.
 using Codes = Words<4>;
 
-template <Element kElement>
-BS_DEVICE Codes EncodeInHardware(const Run& scaled) {
+// The codes of `values` times `factor`.
+template <Element kElement, typename Values>
+BS_DEVICE Codes EncodeInHardware(const Values& values, float factor) {
   constexpr int kBits = 8 / CodesPerByte(kElement);
   Codes codes{};
   BS_UNROLL
   for (int i = 0; i < kRunLength; i += 2) {
-    codes.at[i * kBits / 32] |= EncodePair<kElement>({scaled[i], scaled[i + 1]})
+    codes.at[i * kBits / 32] |= EncodePair<kElement>({values[i] * factor, values[i + 1] * factor})
                                 << (i * kBits % 32);
   }
   return codes;
 }
 
-// An E2M1 code is the least of 2v, v + 2, v / 2 + 4 and 7, rounded to even. Adding 2^23 inside each
-// multiply-add does that rounding and leaves the code in the low bits. REQUIRES: no NaN.
-BS_DEVICE Codes EncodeFp4InSoftware(const Run& scaled) {
+// The signs of elements 8 * word on, where their FP4 codes have them.
+template <typename Values>
+BS_DEVICE uint32_t Fp4Signs(const Values& values, int word) {
+  // The top bytes of four elements, the even ones first.
+  const auto tops = [&](int i) {
+    if constexpr (sizeof(Values) == 2 * kRunLength) {
+      return PickBytes<0x7351>(values.at[i / 2], values.at[i / 2 + 1]);
+    } else {
+      return PickBytes<0x5410>(PickBytes<0x73>(BitsOf(values[i]), BitsOf(values[i + 2])),
+                               PickBytes<0x73>(BitsOf(values[i + 1]), BitsOf(values[i + 3])));
+    }
+  };
+  const uint32_t low = tops(8 * word);
+  const uint32_t high = tops(8 * word + 4);
+  return ((PickBytes<0x5410>(low, high) >> 4) & 0x08080808) |
+         (PickBytes<0x7632>(low, high) & 0x80808080);
+}
+
+// The eighth of a factor this large is exact, with room to spare for kJustUnderOne.
+inline constexpr float kLeastFactor = 0x1p-122F;
+
+// The codes of `values` times `factor`. That of v is the least of 2v, v + 2 and 0.3v + 5, rounded
+// to even, once v is held to 8. Adding 2^23 inside each multiply-add does that rounding and leaves
+// the code in the low bits. REQUIRES: no NaN, and a finite factor of kLeastFactor or more.
+template <typename Values>
+BS_DEVICE Codes EncodeFp4InSoftware(const Values& values, float factor) {
   constexpr float kAnchor = 0x1p23F;
+  // The float below 0.3 * 8: with it, v = 5 stays under 6.5 and the next float passes it.
+  constexpr float kLastSlope = 0x1.333332p1F;
   Codes codes{};
   BS_UNROLL
   for (int word = 0; word < 2; ++word) {
     uint32_t magnitudes = 0;
-    uint32_t signs = 0;
     BS_UNROLL
     for (int i = 8 * word + 7; i >= 8 * word; --i) {
-      const float v = fabsf(scaled[i]);
-      const float code = fminf(fminf(fmaf(v, 2, kAnchor), v + (kAnchor + 2)),
-                               fminf(fmaf(v, 0.5F, kAnchor + 4), kAnchor + 7));
-      magnitudes = magnitudes * 16 + BitsOf(code);
-      signs = (signs << 4) | (BitsOf(scaled[i]) >> 28);
+      // Saturating at 1 is part of the multiply.
+      const float eighth = __saturatef(fabsf(values[i]) * (factor * 0.125F));
+      const uint32_t code =
+          Smaller(Smaller(BitsOf(fmaf(eighth, 16, kAnchor)), BitsOf(fmaf(eighth, 8, kAnchor + 2))),
+                  BitsOf(fmaf(eighth, kLastSlope, kAnchor + 5)));
+      magnitudes = magnitudes * 16 + code;
     }
-    codes.at[word] = (magnitudes - BitsOf(kAnchor) * 0x11111111) | (signs & 0x88888888);
+    codes.at[word] = (magnitudes - BitsOf(kAnchor) * 0x11111111) | Fp4Signs(values, word);
+  }
+  return codes;
+}
+
+// The same in bf16, two at a time: the least of 2v, v + 2, v / 2 + 4 and 7, with 128 as the anchor.
+// Each v is exact unless it is far too small for a code.
+// REQUIRES: HasBf16Arithmetic, finite values, and a factor that is a normal power of two.
+BS_DEVICE Codes EncodeFp4InPairs(const Elements<DType::kBf16, kRunLength>& values, float factor) {
+  const auto both = [](float value) { return (BitsOf(value) >> 16) * 0x10001; };
+  const auto code_pair = [&](uint32_t pair) {
+    const uint32_t v = MultiplyAddHalves(pair & 0x7FFF7FFF, both(factor), 0);
+    return MinOfHalves(MinOfHalves(MultiplyAddHalves(v, both(2), both(128)),
+                                   MultiplyAddHalves(v, both(1), both(128 + 2))),
+                       MinOfHalves(MultiplyAddHalves(v, both(0.5F), both(128 + 4)), both(128 + 7)));
+  };
+  // Four codes, a byte each, the even ones first.
+  const auto code_bytes = [&](int pair) {
+    return PickBytes<0x6240>(code_pair(values.at[pair]), code_pair(values.at[pair + 1]));
+  };
+  Codes codes{};
+  BS_UNROLL
+  for (int word = 0; word < 2; ++word) {
+    const uint32_t low = code_bytes(4 * word);
+    const uint32_t high = code_bytes(4 * word + 2);
+    codes.at[word] =
+        (PickBytes<0x7632>(low, high) * 16 + PickBytes<0x5410>(low, high)) | Fp4Signs(values, word);
   }
   return codes;
 }
@@ -77,12 +129,35 @@ BS_DEVICE bool ScaleRun(const Recipe& recipe, float factor, bool finite, Run& ru
 BS_DEVICE Codes EncodeRun(Element element, const ElementSpec& spec, Casts casts, bool no_nan,
                           const Run& scaled) {
   if (no_nan && casts == Casts::kHardware && ConvertsInHardware(element)) {
-    if (IsE4M3(element)) return EncodeInHardware<Element::kE4M3>(scaled);
-    if (element != Element::kE2M1) return EncodeInHardware<Element::kE5M2>(scaled);
-    return EncodeInHardware<Element::kE2M1>(scaled);
+    if (IsE4M3(element)) return EncodeInHardware<Element::kE4M3>(scaled, 1);
+    if (element != Element::kE2M1) return EncodeInHardware<Element::kE5M2>(scaled, 1);
+    return EncodeInHardware<Element::kE2M1>(scaled, 1);
   }
-  if (no_nan && element == Element::kE2M1) return EncodeFp4InSoftware(scaled);
+  if (no_nan && element == Element::kE2M1) return EncodeFp4InSoftware(scaled, 1);
   return PackCodes(element == Element::kE2M1, [&](int i) { return Encode(spec, scaled[i]); });
+}
+
+// A 16-bit element times a power of two has 11 bits at most. This takes such a value off a tie, on
+// the side of zero, and brings none to a tie or past one.
+inline constexpr float kJustUnderOne = 1 - 0x1p-20F;
+
+// Of FP4 codes.
+BS_DEVICE void DropSignsOfZeros(Codes& codes) {
+  BS_UNROLL
+  for (int i = 0; i < 2; ++i) codes.at[i] &= ((codes.at[i] & 0x77777777) + 0x77777777) | 0x77777777;
+}
+
+// To the nearest, by either rule for ties. REQUIRES: IsPlain.
+BS_DEVICE Codes EncodeNearest(const Recipe& recipe, const ElementSpec& spec, Casts casts,
+                              bool no_nan, Run& scaled) {
+  const bool ties_to_zero = recipe.rounding == Rounding::kTiesToZero;
+  if (ties_to_zero) {
+    BS_UNROLL
+    for (float& value : scaled) value *= kJustUnderOne;
+  }
+  Codes codes = EncodeRun(recipe.element, spec, casts, no_nan, scaled);
+  if (ties_to_zero) DropSignsOfZeros(codes);
+  return codes;
 }
 
 // Stores a run that starts inside its line, in a plane that is not untransposed.

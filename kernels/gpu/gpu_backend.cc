@@ -28,8 +28,10 @@ void AddKernels(Backend& backend, const DeviceProperties& chip) {
     const std::string suffix = casts == Casts::kHardware ? "" : "-soft";
     backend.kernels<QuantizeArgs>().emplace_back(
         "gpu-rows" + suffix, std::bind_front(QuantizeRows, casts), QuantizesByRows);
-    backend.kernels<QuantizeArgs>().emplace_back("gpu-tiles" + suffix,
-                                                 std::bind_front(QuantizeTiles, casts));
+    backend.kernels<QuantizeArgs>().emplace_back(
+        "gpu-tiles" + suffix,
+        std::bind_front(QuantizeTiles, casts,
+                        static_cast<int64_t>(chip.sharedMemPerMultiprocessor)));
     backend.kernels<DequantizeArgs>().emplace_back(
         "gpu-rows" + suffix, std::bind_front(DequantizeRows, casts), DequantizesByRows);
   }

@@ -34,7 +34,7 @@ BS_DEVICE int64_t ThreadsInGrid() { return int64_t{gridDim.x} * kThreads; }
 // where a division would cost more than the piece.
 class RowPieces {
  public:
-  // Rows are padded to `row_multiple` elements. REQUIRES: FitsRowKernels.
+  // Rows are padded to `row_multiple` elements. REQUIRES: fewer than 2^31 pieces.
   RowPieces(const MatrixView& matrix, int piece_length, int row_multiple)
       : length_(piece_length),
         per_row_(RoundUp(matrix.columns, row_multiple) / piece_length),
@@ -66,6 +66,18 @@ class RowPieces {
 // The largest `bits` of each aligned group of `lanes`, in all of them. Every lane must call it.
 BS_DEVICE uint32_t MaxOverLanes(uint32_t bits, int lanes) {
   for (int mask = lanes / 2; mask > 0; mask /= 2) bits = Larger(bits, ShuffleXor(bits, mask));
+  return bits;
+}
+
+inline constexpr int kPartialMaxima = kThreads / 32;
+
+// The same for the whole block, through kPartialMaxima words of shared memory.
+BS_DEVICE uint32_t MaxOverBlock(uint32_t bits, uint32_t* partial) {
+  bits = MaxOverLanes(bits, 32);
+  if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = bits;
+  __syncthreads();
+  BS_UNROLL
+  for (int i = 0; i < kPartialMaxima; ++i) bits = Larger(bits, partial[i]);
   return bits;
 }
 

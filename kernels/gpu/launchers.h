@@ -9,10 +9,14 @@ namespace blockscale::gpu {
 // that a chip whose conversions fail the self-test is still served.
 enum class Casts : uint8_t { kHardware, kSoftware };
 
-// Round to nearest even, with maxima from the input and one candidate scale.
+// Round to the nearest, with maxima from the input and one candidate scale. Ties go to even, or to
+// zero for 16-bit input in MXFP4.
 inline bool IsPlain(const QuantizeArgs& args) {
   const Recipe& recipe = args.recipe;
-  return recipe.rounding == Rounding::kNearestEven && recipe.four_over_six == FourOverSix::kOff &&
+  const bool nearest = recipe.rounding == Rounding::kNearestEven ||
+                       (recipe.rounding == Rounding::kTiesToZero &&
+                        recipe.format == Format::kMxfp4 && args.input.dtype != DType::kFp32);
+  return nearest && recipe.four_over_six == FourOverSix::kOff &&
          args.rowwise.block_amax == nullptr && args.columnwise.block_amax == nullptr;
 }
 
@@ -22,7 +26,9 @@ inline bool FitsRowKernels(const MatrixView& matrix) {
 }
 
 absl::Status QuantizeRows(Casts casts, Stream& stream, const QuantizeArgs& args);
-absl::Status QuantizeTiles(Casts casts, Stream& stream, const QuantizeArgs& args);
+// `shared_bytes` is the shared memory of one multiprocessor.
+absl::Status QuantizeTiles(Casts casts, int64_t shared_bytes, Stream& stream,
+                           const QuantizeArgs& args);
 absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& args);
 absl::Status DequantizeRuns(Stream& stream, const DequantizeArgs& args);
 absl::Status AmaxRows(Stream& stream, const AmaxArgs& args);

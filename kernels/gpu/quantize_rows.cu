@@ -1,49 +1,53 @@
-// Rowwise quantization in registers. A thread holds a run of 16 and neighbouring lanes hold the
-// rest of its block, so the input is read once and nothing passes through shared memory.
-#include "kernels/gpu/encode.cuh"
-#include "kernels/gpu/launch.cuh"
+// Rowwise quantization in registers. A thread holds a patch and neighbouring lanes hold the rest of
+// its blocks, so the input is read once and nothing passes through shared memory.
+#include "kernels/gpu/quantize_patch.cuh"
 
 namespace blockscale::gpu {
 namespace {
 
-// Each thread has 64 bytes of loads in flight before it uses any.
-template <DType kDType>
-// NOLINTNEXTLINE(google-readability-casting): it takes the substituted parameter for a cast.
-constexpr int kRunsPerThread = 64 / (kRunLength * SizeOf(kDType));
-
 struct Parameters {
   QuantizeArgs args;
   ScaleContext context;
-  RowPieces runs;
+  RowPieces patches;
+  PatchPlane plane;
   Casts casts;
+  bool by_patches;
 };
 
+// Returns false, in the whole wave, if it has written nothing.
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 4)
-    QuantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
-  constexpr int kRuns = kRunsPerThread<kDType>;
-  const uint32_t first_run = blockIdx.x * (kThreads * kRuns) + threadIdx.x;
+BS_DEVICE bool QuantizeByPatches(const Parameters& parameters, PatchPlace place) {
+  const QuantizeArgs& args = parameters.args;
+  const PatchPlane& plane = parameters.plane;
+  Patch<kDType> patch{};
+  if (plane.IsWhole(place, kRunLength)) LoadWholeDown(args.input, place.line, place.first, patch);
+  return QuantizePatch(
+      args.recipe, ContextOf<kDType>(args.recipe, args.rowwise.plane, parameters.context), plane,
+      place, patch, 0,
+      [&](const PatchCodes& codes) { StorePatch(args.recipe.element, plane, place, codes); });
+}
 
-  Elements<kDType, kRunLength> loaded[kRuns];
-  BS_UNROLL
-  for (int i = 0; i < kRuns; ++i) {
-    const RowPieces::Place place = parameters.runs.At(first_run + i * kThreads);
-    loaded[i].LoadFrom(parameters.args.input, place.row, place.column);
-  }
+template <DType kDType>
+BS_DEVICE void QuantizeByRuns(const Parameters& given, int64_t top, int64_t column) {
+  Elements<kDType, kRunLength> next;
+  next.LoadFrom(InPlace(given).args.input, top, column);
+  const Parameters& start = InPlace(given);
+  ScaleContext context =
+      ContextOf<kDType>(start.args.recipe, start.args.rowwise.plane, start.context);
 
-  ScaleContext context = parameters.context;
-  if (const Recipe& recipe = parameters.args.recipe; recipe.global_scale == GlobalScale::kTensor)
-    SetGlobalScale(recipe, *parameters.args.rowwise.plane.global_scale, context);
-  BS_UNROLL
-  for (int i = 0; i < kRuns; ++i) {
-    const QuantizeArgs& args = InPlace(parameters).args;
+  BS_KEEP_LOOP
+  for (int i = 0; i < kPatchLines; ++i) {
+    const Parameters& parameters = InPlace(given);
+    const QuantizeArgs& args = parameters.args;
     const Recipe& recipe = args.recipe;
     const Plane& plane = args.rowwise.plane;
-    const float largest = loaded[i].LargestMagnitude();
+    const int64_t row = top + i;
+    const Elements<kDType, kRunLength> loaded = next;
+    if (i + 1 < kPatchLines) next.LoadFrom(args.input, row + 1, column);
+    const float largest = loaded.LargestMagnitude();
     const float own =
-        AmaxOf<kRunLength>(loaded[i], largest, recipe.non_finite, false, args.non_finite);
+        AmaxOf<kRunLength>(loaded, largest, recipe.non_finite, false, args.non_finite);
     const float amax = FloatOf(MaxOverLanes(BitsOf(own), BlockLength(recipe.block) / kRunLength));
-    const auto [row, column] = parameters.runs.At(first_run + i * kThreads);
     if (row >= plane.lines || column >= plane.length) continue;
 
     if (recipe.global_scale == GlobalScale::kRow)
@@ -52,24 +56,39 @@ __global__ void __launch_bounds__(kThreads, 4)
     StoreRunScale(recipe.block, plane, row, column, scale.stored);
     Run run;
     BS_UNROLL
-    for (int j = 0; j < kRunLength; ++j) run[j] = loaded[i][j];
+    for (int j = 0; j < kRunLength; ++j) run[j] = loaded[j];
     const bool no_nan = ScaleRun(recipe, scale.factor, IsFinite(largest), run);
     StoreRun(recipe.element, plane, row, column,
-             EncodeRun(recipe.element, context.element, parameters.casts, no_nan, run));
+             EncodeNearest(recipe, context.element, parameters.casts, no_nan, run));
   }
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads, kDType == DType::kFp32 ? 2 : 4)
+    QuantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
+  const auto [group, column] = parameters.patches.At(blockIdx.x * kThreads + threadIdx.x);
+  const int64_t row = group * kPatchLines;
+  if (parameters.by_patches &&
+      QuantizeByPatches<kDType>(InPlace(parameters),
+                                {static_cast<uint32_t>(row), static_cast<uint32_t>(column)}))
+    return;
+  QuantizeByRuns<kDType>(parameters, row, column);
 }
 
 }  // namespace
 
 absl::Status QuantizeRows(Casts casts, Stream& stream, const QuantizeArgs& args) {
-  const Parameters parameters{args, MakeScaleContext(args.recipe, args.input.dtype, 1),
-                              RowPieces(args.input, kRunLength, BlockLength(args.recipe.block)),
-                              casts};
+  const PatchPlane plane(args.recipe, args.rowwise.plane, kRunLength);
+  const Parameters parameters{
+      args,
+      MakeScaleContext(args.recipe, args.input.dtype, 1),
+      PatchesOf(args.input, kRunLength, BlockLength(args.recipe.block)),
+      plane,
+      casts,
+      plane.usable() && IsAligned(args.input) && SuitsPatches(casts, args, Direction::kRowwise)};
   return WithDType(args.input.dtype, [&](auto dtype) {
-    constexpr DType kDType = decltype(dtype)::value;
-    const int64_t blocks =
-        CeilDiv(parameters.runs.count(), int64_t{kThreads} * kRunsPerThread<kDType>);
-    return Launch(stream, QuantizeRowsKernel<kDType>, blocks, parameters);
+    return Launch(stream, QuantizeRowsKernel<decltype(dtype)::value>,
+                  CeilDiv(parameters.patches.count(), kThreads), parameters);
   });
 }
 

@@ -1,8 +1,8 @@
-// A 128x128 tile of the input in shared memory, readable along rows and down columns.
+// A 128x128 tile of the input in shared memory, readable along rows and down columns. A block of
+// twice kThreads holds two, one above the other, and addresses them as one of 256 rows.
 #pragma once
 
-#include "kernels/gpu/launch.cuh"
-#include "kernels/gpu/words.cuh"
+#include "kernels/gpu/column_patch.cuh"
 
 namespace blockscale::gpu {
 
@@ -18,16 +18,26 @@ class SharedTile {
   BS_DEVICE SharedTile() : memory_(DynamicSharedMemory()) {}
 
   // Loads the tile at (row, column), zero outside the matrix, and ends with a barrier. Returns the
-  // tile's largest AmaxTerm if `find_amax`.
-  BS_DEVICE float Load(const QuantizeArgs& args, int64_t row, int64_t column, bool find_amax) {
+  // tile's largest AmaxTerm if `find_amax`, which needs a single tile. `aligned` is whether the
+  // input IsAligned.
+  BS_DEVICE float Load(const QuantizeArgs& args, int64_t row, int64_t column, bool aligned,
+                       bool find_amax) {
     constexpr int kPerRow = kTileSize / kChunkLength;
-    constexpr int kRowStep = kThreads / kPerRow;
-    const int tile_row = static_cast<int>(threadIdx.x) / kPerRow;
-    const int tile_column = static_cast<int>(threadIdx.x) % kPerRow * kChunkLength;
-    Chunk chunks[kTileSize / kRowStep];
-    BS_UNROLL
-    for (int i = 0; i < kTileSize / kRowStep; ++i) {
-      chunks[i].LoadFrom(args.input, row + tile_row + i * kRowStep, column + tile_column);
+    constexpr int kRows = kTileSize * kPerRow / kThreads;
+    const int tile_row = static_cast<int>(threadIdx.x / kPerRow) * kRows;
+    const int tile_column = static_cast<int>(threadIdx.x % kPerRow) * kChunkLength;
+    const MatrixView& input = args.input;
+    row += tile_row;
+    column += tile_column;
+    Chunk chunks[kRows];
+    if (aligned && row + kRows <= input.rows && column + kChunkLength <= input.columns) {
+      LoadWholeDown(input, row, column, chunks);
+    } else if (column >= input.columns) {
+      BS_UNROLL
+      for (Chunk& chunk : chunks) chunk = {};
+    } else {
+      BS_UNROLL
+      for (int i = 0; i < kRows; ++i) chunks[i].LoadFrom(input, row + i, column);
     }
     float amax = 0;
     if (find_amax) {
@@ -36,22 +46,23 @@ class SharedTile {
         amax = Larger(amax, AmaxOf<kChunkLength>(chunk, chunk.LargestMagnitude(),
                                                  args.recipe.non_finite, false, args.non_finite));
       }
-      amax = MaxOverBlock(amax);
+      // Borrows the tile's memory before the tile is stored in it.
+      amax = FloatOf(MaxOverBlock(BitsOf(amax), reinterpret_cast<uint32_t*>(memory_)));
+      __syncthreads();
     }
+    uint8_t* const top = At(tile_row, tile_column);
     BS_UNROLL
-    for (int i = 0; i < kTileSize / kRowStep; ++i) {
-      chunks[i].StoreWhole(At(tile_row + i * kRowStep, tile_column));
-    }
+    for (int i = 0; i < kRows; ++i) chunks[i].StoreWhole(top + i * kRowBytes);
     __syncthreads();
     return amax;
   }
 
-  // `column` is a multiple of 16.
-  BS_DEVICE Elements<kDType, kRunLength> Row(int row, int column) const {
+  // The run `down` rows below (row, column), within the same 16. `column` is a multiple of 16.
+  BS_DEVICE Elements<kDType, kRunLength> Row(int row, int column, int down = 0) const {
     Elements<kDType, kRunLength> run;
     BS_UNROLL
     for (int i = 0; i < kRunLength / kChunkLength; ++i) {
-      run.LoadWhole(At(row, column + i * kChunkLength), i, 1);
+      run.LoadWhole(At(row, column + i * kChunkLength) + down * kRowBytes, i, 1);
     }
     return run;
   }
@@ -65,12 +76,39 @@ class SharedTile {
     }
   }
 
+  // The runs of four columns. `row` is a multiple of 16, and `column` of 4.
+  BS_DEVICE void Columns(int row, int column, Patch<kDType>& patch) const {
+    LoadColumns<kDType>(At(row, column), kRowBytes, patch);
+  }
+
   // Replaces a column's run with its FP8 codes, for RowOfCodes to read after a barrier.
   BS_DEVICE void SetColumnToCodes(int row, int column, const Words<4>& codes) {
     uint8_t* const top = At(row, column);
     BS_UNROLL
     for (int i = 0; i < kRunLength; ++i) {
-      top[i * kTileSize * kSize] = static_cast<uint8_t>(codes.at[i / 4] >> (i % 4 * 8));
+      top[i * kRowBytes] = static_cast<uint8_t>(codes.at[i / 4] >> (i % 4 * 8));
+    }
+  }
+
+  // The same for four columns. Only the low byte of each element matters.
+  BS_DEVICE void SetColumnsToCodes(int row, int column, const Words<4> (&codes)[kPatchLines]) {
+    uint8_t* const top = At(row, column);
+    BS_UNROLL
+    for (int i = 0; i < kRunLength; ++i) {
+      Elements<kDType, kPatchLines> across;
+      BS_UNROLL
+      for (int j = 0; j < kSize; ++j) {
+        if constexpr (kSize == 4) {
+          across.at[j] = codes[j].at[i / 4] >> (i % 4 * 8);
+        } else {
+          const uint32_t left = codes[2 * j].at[i / 4];
+          const uint32_t right = codes[2 * j + 1].at[i / 4];
+          const uint32_t two_rows =
+              i % 4 < 2 ? PickBytes<0x5410>(left, right) : PickBytes<0x7632>(left, right);
+          across.at[j] = two_rows >> (i % 2 * 8);
+        }
+      }
+      across.StoreWhole(top + i * kRowBytes);
     }
   }
 
@@ -78,32 +116,26 @@ class SharedTile {
     const Elements<kDType, kRunLength> run = Row(row, column);
     Words<4> codes{};
     BS_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      codes.at[i / 4] |= ((run.at[i * kSize / 4] >> (i * kSize % 4 * 8)) & 0xFF) << (i % 4 * 8);
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t* const four = &run.at[i * kSize];
+      if constexpr (kSize == 4) {
+        codes.at[i] =
+            PickBytes<0x5410>(PickBytes<0x40>(four[0], four[1]), PickBytes<0x40>(four[2], four[3]));
+      } else {
+        codes.at[i] = PickBytes<0x6420>(four[0], four[1]);
+      }
     }
     return codes;
   }
 
  private:
+  static constexpr int kRowBytes = kTileSize * kSize;
   static constexpr int kChunkLength = 16 / kSize;
   using Chunk = Elements<kDType, kChunkLength>;
 
   // Lanes that read one column 16 rows apart land in different banks.
   BS_DEVICE uint8_t* At(int row, int column) const {
-    return memory_ + (row * kTileSize * kSize + ((column * kSize) ^ (row & 0x70)));
-  }
-
-  // Borrows the tile's memory before the tile is stored in it.
-  BS_DEVICE float MaxOverBlock(float value) {
-    constexpr int kLanes = 32;
-    auto* const partial = reinterpret_cast<uint32_t*>(memory_);
-    uint32_t bits = MaxOverLanes(BitsOf(value), kLanes);
-    if (threadIdx.x % kLanes == 0) partial[threadIdx.x / kLanes] = bits;
-    __syncthreads();
-    BS_UNROLL
-    for (int i = 0; i < kThreads / kLanes; ++i) bits = Larger(bits, partial[i]);
-    __syncthreads();
-    return FloatOf(bits);
+    return memory_ + (row * kRowBytes + ((column * kSize) ^ (row & 0x70)));
   }
 
   uint8_t* memory_;

@@ -125,6 +125,31 @@ BS_DEVICE T ShuffleXor(T value, int lane_mask) {
 #endif
 }
 
+// REQUIRES: every lane of the wave calls it.
+BS_DEVICE bool AllInWave(bool holds) {
+#ifdef __HIP__
+  return __all(holds) != 0;
+#else
+  return __all_sync(0xFFFFFFFF, holds) != 0;
+#endif
+}
+
+// Each hex digit of kSelector, lowest first, picks one of a's bytes (0 to 3) or b's (4 to 7).
+template <uint32_t kSelector>
+BS_DEVICE uint32_t PickBytes(uint32_t a, uint32_t b) {
+#ifdef __CUDACC__
+  return __byte_perm(a, b, kSelector);
+#else
+  uint32_t picked = 0;
+  BS_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t from = (kSelector >> (4 * i)) & 7;
+    picked |= (((from < 4 ? a : b) >> (from % 4 * 8)) & 0xFF) << (8 * i);
+  }
+  return picked;
+#endif
+}
+
 // The larger of each unsigned 16-bit half.
 BS_DEVICE uint32_t MaxOfHalves(uint32_t a, uint32_t b) {
 #ifdef __HIP__
@@ -134,6 +159,40 @@ BS_DEVICE uint32_t MaxOfHalves(uint32_t a, uint32_t b) {
 #else
   return __vmaxu2(a, b);
 #endif
+}
+
+// In each bf16 or fp16 half, the larger magnitude with any sign, or a NaN if either is one.
+template <DType kDType>
+BS_DEVICE uint32_t MaxOfMagnitudes(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  uint32_t larger = 0;
+  if constexpr (kDType == DType::kBf16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  }
+  return larger;
+#elif defined(BLOCKSCALE_EMULATOR)
+  return MaxOfHalves(a & 0x7FFF7FFF, b & 0x7FFF7FFF) | ((a ^ b) & 0x80008000);
+#else
+  return MaxOfHalves(a & 0x7FFF7FFF, b & 0x7FFF7FFF);
+#endif
+}
+
+BS_DEVICE uint32_t MinOfHalves(uint32_t a, uint32_t b) {
+#ifdef __HIP__
+  return ~MaxOfHalves(~a, ~b);
+#else
+  return __vminu2(a, b);
+#endif
+}
+
+BS_DEVICE bool HasBf16Arithmetic() { return BS_BY_VENDOR(true, false); }
+
+// a * b + c in each bf16 half, rounded once. REQUIRES: HasBf16Arithmetic.
+BS_DEVICE uint32_t MultiplyAddHalves([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b,
+                                     [[maybe_unused]] uint32_t c) {
+  return BS_BY_VENDOR(cuda::MultiplyAddBf16Pairs(a, b, c), 0U);
 }
 
 BS_DEVICE float WidenFp16(uint16_t bits) {

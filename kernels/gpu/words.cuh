@@ -92,15 +92,39 @@ struct Elements : Words<kLength * SizeOf(kDType) / 4> {
 
   // NaN if any is.
   BS_DEVICE float LargestMagnitude() const {
-    uint32_t largest = 0;
-    BS_UNROLL
-    for (const uint32_t word : this->at) {
-      largest = kSize == 4 ? Larger(largest, word & kMagnitudeMask)
-                           : MaxOfHalves(largest, word & 0x7FFF7FFF);
+    if constexpr (kSize == 4) {
+      uint32_t largest = 0;
+      BS_UNROLL
+      for (const uint32_t word : this->at) largest = Larger(largest, word & kMagnitudeMask);
+      return FloatOf(largest);
+    } else {
+      uint32_t pair = this->at[0];
+      BS_UNROLL
+      for (int i = 1; i < kLength / 2; ++i) pair = MaxOfMagnitudes<kDType>(pair, this->at[i]);
+      pair = MaxOfMagnitudes<kDType>(pair, pair << 16);
+      return Widen(static_cast<Unit>((pair & 0x7FFF0000) >> 16));
     }
-    return Widen(static_cast<Unit>(kSize == 4 ? largest : Larger(largest >> 16, largest & 0xFFFF)));
   }
 };
+
+// Whether every row starts on 16 bytes.
+inline bool IsAligned(const MatrixView& matrix) {
+  return (reinterpret_cast<uintptr_t>(matrix.data) | matrix.row_stride * SizeOf(matrix.dtype)) %
+             16 ==
+         0;
+}
+
+// Loads a piece from each of adjacent rows. REQUIRES: IsAligned, and aligned pieces in the matrix.
+template <DType kDType, int kLength, int kCount>
+BS_DEVICE void LoadWholeDown(const MatrixView& matrix, int64_t row, int64_t column,
+                             Elements<kDType, kLength> (&pieces)[kCount]) {
+  const uint8_t* address = matrix.data + (row * matrix.row_stride + column) * SizeOf(kDType);
+  BS_UNROLL
+  for (auto& piece : pieces) {
+    piece.LoadWhole(address);
+    address += matrix.row_stride * SizeOf(kDType);
+  }
+}
 
 // The largest AmaxTerm of `values`, whose largest magnitude is `largest`. Raises the flag for a
 // value that the rule rejects.

@@ -61,6 +61,8 @@ def test_arithmetic_is_neither_fused_nor_approximate(source):
                 "st.global.v4",
                 "cvt.rn.satfinite.e4m3x2.f32",
                 "cvt.rn.satfinite.e5m2x2.f32",
+                "fma.rn.bf16x2",
+                "max.NaN.xorsign.abs.bf16x2",
             ],
         ),
         ("quantize_rows.cu", "100a", ["cvt.rn.satfinite.e2m1x2.f32"]),

@@ -4,6 +4,7 @@
 // declared here.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -62,15 +63,28 @@ T __shfl_xor_sync(uint32_t members, T value, int lane_mask) {
   return __shfl_sync(members, value, threadIdx.x ^ lane_mask);
 }
 
+inline int __all_sync(uint32_t /*members*/, bool holds) {
+  const emulator::LaneWords* const lanes = emulator::ExchangeInWave({holds});
+  return std::all_of(lanes, lanes + warpSize, [](const auto& lane) { return lane[0] != 0; });
+}
+
 namespace emulator {
 
 inline float2 Widened(uint32_t pair) {
   return {blockscale::FromBf16(pair), blockscale::FromBf16(pair >> 16)};
 }
 
-[[gnu::noinline]] inline uint32_t MultiplyBf16Pairs(uint32_t a, uint32_t b) {
-  return blockscale::ToBf16(Widened(a).x * Widened(b).x) |
-         uint32_t{blockscale::ToBf16(Widened(a).y * Widened(b).y)} << 16;
+// An inexact sum goes to the odd float beside it, so that only the narrowing rounds.
+inline uint32_t MultiplyAddToBf16(float a, float b, float c) {
+  const double sum = double{a} * b + c;
+  const auto nearest = static_cast<float>(sum);
+  const uint32_t truncated = blockscale::BitsOf(nearest) - (std::abs(nearest) > std::abs(sum));
+  return blockscale::ToBf16(blockscale::FloatOf(truncated | (nearest != sum)));
+}
+
+[[gnu::noinline]] inline uint32_t MultiplyAddBf16Pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return MultiplyAddToBf16(Widened(a).x, Widened(b).x, Widened(c).x) |
+         MultiplyAddToBf16(Widened(a).y, Widened(b).y, Widened(c).y) << 16;
 }
 
 // mma.m16n8k16, with the fragment layouts of the PTX manual. `own` is a's four words, then b's two.
@@ -102,6 +116,10 @@ void atomicMax(T* address, T value) {
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a & 0xFFFF0000, b & 0xFFFF0000);
 }
+
+inline uint32_t __vminu2(uint32_t a, uint32_t b) { return ~__vmaxu2(~a, ~b); }
+
+inline float __saturatef(float value) { return value > 0 ? std::min(value, 1.0F) : 0; }
 
 // The conversions, by our own codecs; vendor_casts_test holds those to the toolkit's.
 inline constexpr auto __NV_E4M3 = blockscale::Element::kE4M3;
@@ -168,6 +186,7 @@ struct cudaDeviceProp {
   int major = emulator::major;
   std::string gcnArchName = emulator::ImitatedChip() + ":sramecc+:xnack-";  // HIP's.
   int multiProcessorCount = 2;
+  size_t sharedMemPerMultiprocessor = size_t{emulator::gfx == 942 ? 64U : 160U} << 10;
 };
 
 namespace emulator {

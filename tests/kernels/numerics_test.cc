@@ -18,8 +18,8 @@ HostTensor EveryValueUnder(DType dtype, float amax) {
 }
 
 TEST(Exhaustive, Every16BitInputEncodesAsTheReferenceDoes) {
-  for (const char* recipe :
-       {"format=mxfp8 like=torchao", "format=mxfp8 element=e5m2", "format=mxfp4", "format=nvfp4"}) {
+  for (const char* recipe : {"format=mxfp8 like=torchao", "format=mxfp8 element=e5m2",
+                             "format=mxfp4", "format=mxfp4 like=deepgemm", "format=nvfp4"}) {
     for (const auto& [dtype, amax] : {std::pair{DType::kBf16, 510.0F},
                                       {DType::kBf16, 0x1.8p-105F},
                                       {DType::kBf16, 0x1.fep127F},
@@ -30,6 +30,20 @@ TEST(Exhaustive, Every16BitInputEncodesAsTheReferenceDoes) {
       ExpectAsReference<QuantizeArgs>(
           [&](const HostOperations& on) { return on.Quantize(input, RecipeOf(recipe)); });
     }
+  }
+}
+
+TEST(Exhaustive, EveryFp4TieAndItsNeighboursEncodeAsTheReferenceDoes) {
+  HostTensor input = Constant({8, 32}, 6, DType::kFp32);
+  const ElementSpec spec = SpecOf(Element::kE2M1);
+  for (uint32_t code = 0; code < spec.max_code; ++code) {
+    const uint32_t tie = BitsOf((Decode(spec, code) + Decode(spec, code + 1)) / 2);
+    for (uint32_t i = 0; i < 10; ++i)
+      input.Set(code, i, FloatOf(tie - 2 + i / 2) * (i % 2 == 0 ? 1.0F : -1.0F));
+  }
+  for (const char* recipe : {"format=mxfp4", "format=nvfp4 global-scale=none"}) {
+    ExpectAsReference<QuantizeArgs>(
+        [&](const HostOperations& on) { return on.Quantize(input, RecipeOf(recipe)); });
   }
 }
 
@@ -102,6 +116,23 @@ TEST(Hadamard, IsUndoneByDequantizeAtAnyRowCount) {
                                     Direction::kColumnwise),
                           input),
             0.11);
+}
+
+TEST(Hadamard, WholeRunsOfBf16AgreeWithTheReference) {
+  Random random(1);
+  const Recipe recipe =
+      RecipeOf("format=nvfp4 columnwise=transposed rht=true non-finite=propagate");
+  for (const Values values :
+       {Values::kNormal, Values::kVaried, Values::kExtreme, Values::kNonFinite}) {
+    const HostTensor input = SampleTensor(random, DType::kBf16, {160, 136}, values);
+    ExpectAsReference<QuantizeArgs>(
+        [&](const HostOperations& on) { return on.Quantize(input, recipe); });
+    const auto amax = [&](const HostOperations& on) {
+      return on.Amax(input, recipe, Direction::kColumnwise, AmaxScope::kTensor);
+    };
+    ForEachKernel<AmaxArgs>(amax,
+                            [&](const auto& actual) { EXPECT_EQ(actual, amax(Reference())); });
+  }
 }
 
 TEST(FourOverSix, LosesLessThanThePlainRecipe) {

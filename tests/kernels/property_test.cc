@@ -47,6 +47,24 @@ TEST(Property, Quantize) {
   });
 }
 
+// GPU kernels choose a straight path wave by wave, so one tile can take both it and the general
+// one.
+TEST(Property, AlignedTensorsWithFewSpecialValues) {
+  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    Random random(seed);
+    const Recipe recipe = RandomRecipe(random);
+    const Shape shape{16 * (1 + Below(random, 20)), 16 * (1 + Below(random, 10))};
+    HostTensor input = SampleTensor(random, AnyOf<DType>(random), shape, Values::kVaried);
+    const bool finite = recipe.non_finite == NonFiniteRule::kReject;
+    const float specials[] = {0, LargestFinite(input.dtype), finite ? 0 : FloatOf(kNanBits),
+                              finite ? 0 : -FloatOf(kInfinityBits)};
+    input.Set(Below(random, shape[0]), Below(random, shape[1]), specials[random() % 4]);
+    SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", Describe(recipe, input)));
+    ExpectAsReference<QuantizeArgs>(
+        [&](const HostOperations& on) { return on.Quantize(input, recipe); });
+  }
+}
+
 TEST(Property, QuantizeWithGivenBlockMaxima) {
   ForEachCase(300, [](Random& random, const Recipe& recipe, const HostTensor& input) {
     const HostTensor other = SampleTensor(random, input.dtype, input.shape, Values::kVaried);
