@@ -6,6 +6,8 @@ namespace blockscale::gpu {
 namespace {
 
 constexpr int kLength = 8;
+// Threads live briefly, and a small block gives up its place sooner.
+constexpr int kBlockThreads = 128;
 
 struct Parameters {
   DequantizeArgs args;
@@ -170,10 +172,11 @@ BS_DEVICE void DequantizePiece(const Parameters& parameters, int64_t row, int64_
   }
 }
 
+// HIP reads the second bound as waves to a SIMD. This pair asks both vendors for the same share.
 template <DType kDType, bool kFp4>
-__global__ void __launch_bounds__(kThreads, 6)
+__global__ void __launch_bounds__(2 * kBlockThreads, 6)
     DequantizeRowsKernel(BS_KERNEL_PARAMETER Parameters parameters) {
-  const auto [group, column] = parameters.patches.At(blockIdx.x * kThreads + threadIdx.x);
+  const auto [group, column] = parameters.patches.At(blockIdx.x * kBlockThreads + threadIdx.x);
   const int64_t top = group * kPatchLines;
   if (DequantizePatch<kDType, kFp4>(InPlace(parameters),
                                     {static_cast<uint32_t>(top), static_cast<uint32_t>(column)}))
@@ -199,7 +202,7 @@ absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& a
     constexpr DType kDType = decltype(dtype)::value;
     return Launch(stream,
                   fp4 ? DequantizeRowsKernel<kDType, true> : DequantizeRowsKernel<kDType, false>,
-                  CeilDiv(parameters.patches.count(), kThreads), parameters);
+                  CeilDiv(parameters.patches.count(), kBlockThreads), parameters, 0, kBlockThreads);
   });
 }
 

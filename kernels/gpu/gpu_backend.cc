@@ -28,10 +28,8 @@ void AddKernels(Backend& backend, const DeviceProperties& chip) {
     const std::string suffix = casts == Casts::kHardware ? "" : "-soft";
     backend.kernels<QuantizeArgs>().emplace_back(
         "gpu-rows" + suffix, std::bind_front(QuantizeRows, casts), QuantizesByRows);
-    backend.kernels<QuantizeArgs>().emplace_back(
-        "gpu-tiles" + suffix,
-        std::bind_front(QuantizeTiles, casts,
-                        static_cast<int64_t>(chip.sharedMemPerMultiprocessor)));
+    backend.kernels<QuantizeArgs>().emplace_back("gpu-tiles" + suffix,
+                                                 std::bind_front(QuantizeTiles, casts));
     backend.kernels<DequantizeArgs>().emplace_back(
         "gpu-rows" + suffix, std::bind_front(DequantizeRows, casts), DequantizesByRows);
   }

@@ -26,9 +26,7 @@ inline bool FitsRowKernels(const MatrixView& matrix) {
 }
 
 absl::Status QuantizeRows(Casts casts, Stream& stream, const QuantizeArgs& args);
-// `shared_bytes` is the shared memory of one multiprocessor.
-absl::Status QuantizeTiles(Casts casts, int64_t shared_bytes, Stream& stream,
-                           const QuantizeArgs& args);
+absl::Status QuantizeTiles(Casts casts, Stream& stream, const QuantizeArgs& args);
 absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& args);
 absl::Status DequantizeRuns(Stream& stream, const DequantizeArgs& args);
 absl::Status AmaxRows(Stream& stream, const AmaxArgs& args);

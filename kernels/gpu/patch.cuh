@@ -61,6 +61,7 @@ class PatchPlane {
         scale_step_(down_(1)),
         shared_line_bits_((1 << plane.map.line_shift) - 1),
         shared_element_bits_(BlockLength(recipe.block) - 1),
+        block_shift_(BlockShift(recipe.block)),
         byte_shift_(plane.map.exponent_only ? 23 : 0),
         fp32_scales_(plane.map.type == ScaleType::kFp32),
         usable_(Suits(recipe, plane, length)) {}
@@ -109,6 +110,18 @@ class PatchPlane {
     }
   }
 
+  // Call it well before `length` elements of a line are quantized. Tiles write their scales a few
+  // bytes at a time, and an H100 takes such writes much faster into a 32-byte sector that its cache
+  // already holds whole. So the stretch that begins a sector asks for it.
+  BS_DEVICE void PrefetchScales(uint32_t line, uint32_t first, uint32_t length) const {
+    if (line >= lines_) return;
+    const int size_shift = fp32_scales_ ? 2 : 0;
+    const uint32_t last = Smaller(first + length, length_) - 1;
+    const uint8_t* const address = scales_ + (uint64_t{down_(line) + along_(last)} << size_shift);
+    if (reinterpret_cast<uintptr_t>(address) % 32 < (length >> block_shift_ << size_shift))
+      Prefetch(address);
+  }
+
  private:
   // Whether patches have aligned codes, evenly spaced scales and one global scale, and all fits.
   static bool Suits(const Recipe& recipe, const Plane& plane, int length) {
@@ -133,6 +146,7 @@ class PatchPlane {
   uint32_t scale_step_;  // From line to line. It is 0 where they share a stored row.
   uint32_t shared_line_bits_;
   uint32_t shared_element_bits_;
+  int block_shift_;
   int byte_shift_;
   bool fp32_scales_;
   bool usable_;

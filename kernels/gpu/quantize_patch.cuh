@@ -69,12 +69,13 @@ BS_DEVICE void StorePatch(Element element, const PatchPlane& plane, PatchPlace p
   }
 }
 
-// The context of a plane, unless its global scales are per row.
+// Brings a context up to date for a plane, unless its global scales are per row.
 template <DType kDType>
 BS_DEVICE ScaleContext ContextOf(const Recipe& recipe, const Plane& plane, ScaleContext context) {
   context.input_dtype = kDType;  // As a constant, it takes no register.
-  if (recipe.global_scale == GlobalScale::kTensor)
-    SetGlobalScale(recipe, *plane.global_scale, context);
+  if (recipe.global_scale != GlobalScale::kTensor) return context;
+  const float global = *plane.global_scale;
+  if (BitsOf(global) != BitsOf(context.global)) SetGlobalScale(recipe, global, context);
   return context;
 }
 
@@ -98,7 +99,7 @@ BS_DEVICE bool QuantizePatch(const Recipe& recipe, const ScaleContext& context,
 
   uint32_t stored[kPatchLines] = {};
   float factors[kPatchLines] = {};
-  WithScaleRule(recipe.scale_rule, [&](auto rule) {
+  const auto find_scales = [&](auto rule) {
     if constexpr (!RuleDivides(decltype(rule)::value)) {
       BS_UNROLL
       for (int i = 0; i < kPatchLines; ++i) {
@@ -107,7 +108,13 @@ BS_DEVICE bool QuantizePatch(const Recipe& recipe, const ScaleContext& context,
         factors[i] = scale.factor;
       }
     }
-  });
+  };
+  // The rules are tried in turn, and NVFP4, whose come last, has the least time to spare.
+  if (recipe.scale_rule >= ScaleRule::kNvTe) {
+    WithScaleRule<ScaleRule::kNvTe>(recipe.scale_rule, find_scales);
+  } else {
+    WithScaleRule(recipe.scale_rule, find_scales);
+  }
   BS_UNROLL
   for (const float factor : factors) regular &= factor >= kLeastFactor && factor <= kFloatMax;
   if (!AllInWave(regular)) return false;

@@ -20,7 +20,8 @@ BS_DEVICE bool QuantizeByPatches(const Parameters& parameters, PatchPlace place)
   const QuantizeArgs& args = parameters.args;
   const PatchPlane& plane = parameters.plane;
   Patch<kDType> patch{};
-  if (plane.IsWhole(place, kRunLength)) LoadWholeDown(args.input, place.line, place.first, patch);
+  if (plane.IsWhole(place, kRunLength))
+    LoadWholeDown(args.input, place.line, 1, place.first, patch);
   return QuantizePatch(
       args.recipe, ContextOf<kDType>(args.recipe, args.rowwise.plane, parameters.context), plane,
       place, patch, 0,

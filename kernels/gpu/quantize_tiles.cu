@@ -8,15 +8,13 @@
 namespace blockscale::gpu {
 namespace {
 
-constexpr int kRunsPerLineShift = 3;
-static_assert(kRunLength << kRunsPerLineShift == kTileSize);
-static_assert(kThreads * kPatchLines * kRunLength == kTileSize * kTileSize);
+constexpr int kRunsPerLine = kTileSize / kRunLength;
+static_assert(kThreads * kPatchLines == kTileSize * kRunsPerLine);
 
 struct Parameters {
   QuantizeArgs args;
   ScaleContext context;
   RowPieces tiles;
-  int stack_shift;  // A block of threads takes 2^stack_shift tiles, one above the other.
   Casts casts;
   bool aligned_input;
   PatchPlane planes[2];  // By Direction.
@@ -29,16 +27,15 @@ struct Place {
   int first;
 };
 
-BS_DEVICE Place PlaceOfPatch(Direction direction, int stack_shift) {
-  const int shift = kRunsPerLineShift + (direction == Direction::kRowwise ? 0 : stack_shift);
-  return {static_cast<int>(threadIdx.x >> shift) * kPatchLines,
-          static_cast<int>(threadIdx.x & ((1 << shift) - 1)) * kRunLength};
+BS_DEVICE Place PlaceOfPatch() {
+  return {static_cast<int>(threadIdx.x / kRunsPerLine) * kPatchLines,
+          static_cast<int>(threadIdx.x % kRunsPerLine) * kRunLength};
 }
 
 // The runs of one block go to neighbouring lanes: down 16 lines for 16x16, else along the line.
 // Either way, 32 lanes cover the lines that their patches do.
-BS_DEVICE Place PlaceOfRun(Block block, Place patch, int step) {
-  if (block != Block::k16x16) return {patch.line + step, patch.first};
+BS_DEVICE Place PlaceOfRun(Block block, int step) {
+  if (block != Block::k16x16) return {PlaceOfPatch().line + step, PlaceOfPatch().first};
   const int thread = static_cast<int>(threadIdx.x);
   return {thread / 32 * 16 + thread % 16, (thread / 16 % 2 + 2 * step) * kRunLength};
 }
@@ -78,16 +75,35 @@ BS_DEVICE Codes EncodeByRounding(const QuantizeArgs& args, const ElementSpec& sp
   });
 }
 
-// Returns false, in the whole wave, if it has written nothing.
+// What SetGlobalScale sets. It takes two divisions, and both planes mostly have the same.
+struct Globals {
+  float global;
+  float encode;
+  float decode;
+
+  static BS_DEVICE Globals Of(const ScaleContext& context) {
+    return {context.global, context.encode, context.decode};
+  }
+  BS_DEVICE ScaleContext In(ScaleContext context) const {
+    context.global = global;
+    context.encode = encode;
+    context.decode = decode;
+    return context;
+  }
+};
+
+// Returns false, in the whole wave, if it has written nothing. For the rowwise plane, `globals` are
+// its own.
 template <DType kDType, Direction kDirection>
 BS_DEVICE bool QuantizeByPatches(const Parameters& parameters, SharedTile<kDType>& tile,
-                                 Extent corner, float tile_amax) {
+                                 Extent corner, float tile_amax, Globals globals) {
   constexpr bool kRowwise = kDirection == Direction::kRowwise;
   if (!parameters.by_patches[static_cast<int>(kDirection)]) return false;
   const Recipe& recipe = parameters.args.recipe;
   const Plane& target = (kRowwise ? parameters.args.rowwise : parameters.args.columnwise).plane;
-  const ScaleContext context = ContextOf<kDType>(recipe, target, parameters.context);
-  const Place in_tile = PlaceOfPatch(kDirection, parameters.stack_shift);
+  ScaleContext context = globals.In(parameters.context);
+  if (!kRowwise) context = ContextOf<kDType>(recipe, target, context);
+  const Place in_tile = PlaceOfPatch();
   Patch<kDType> patch;
   if constexpr (kRowwise) {
     BS_UNROLL
@@ -129,8 +145,7 @@ BS_DEVICE void QuantizeByRuns(const Parameters& given, SharedTile<kDType>& tile,
     const Recipe& recipe = args.recipe;
     const QuantizeTarget& target = kRowwise ? args.rowwise : args.columnwise;
     const Plane& plane = target.plane;
-    const Place place = PlaceOfRun(
-        recipe.block, PlaceOfPatch(kDirection, kPlain ? parameters.stack_shift : 0), step);
+    const Place place = PlaceOfRun(recipe.block, step);
     const int64_t line = (kRowwise ? corner.rows : corner.columns) + place.line;
     const int64_t first = (kRowwise ? corner.columns : corner.rows) + place.first;
     Run run;
@@ -186,11 +201,13 @@ BS_DEVICE void QuantizeByRuns(const Parameters& given, SharedTile<kDType>& tile,
 
 template <DType kDType, bool kPlain, Direction kDirection>
 BS_DEVICE void QuantizeLines(const Parameters& given, SharedTile<kDType>& tile, Extent corner,
-                             float tile_amax) {
+                             float tile_amax, Globals& globals) {
   if constexpr (kPlain) {
-    if (QuantizeByPatches<kDType, kDirection>(InPlace(given), tile, corner, tile_amax)) return;
+    if (QuantizeByPatches<kDType, kDirection>(InPlace(given), tile, corner, tile_amax, globals))
+      return;
   }
   QuantizeByRuns<kDType, kPlain, kDirection>(given, tile, corner, tile_amax);
+  globals = Globals::Of(InPlace(given).context);  // So that they take no registers in the above.
 }
 
 template <DType kDType>
@@ -198,7 +215,7 @@ BS_DEVICE void StoreUntransposed(const Plane& plane, const SharedTile<kDType>& t
                                  Extent corner) {
   BS_KEEP_LOOP
   for (int step = 0; step < kPatchLines; ++step) {
-    const Place place = PlaceOfRun(Block::k1x128, PlaceOfPatch(Direction::kRowwise, 0), step);
+    const Place place = PlaceOfRun(Block::k1x128, step);
     const int64_t row = corner.rows + place.line;
     const int64_t column = corner.columns + place.first;
     if (row >= plane.length || column >= plane.lines) continue;
@@ -207,39 +224,52 @@ BS_DEVICE void StoreUntransposed(const Plane& plane, const SharedTile<kDType>& t
   }
 }
 
-constexpr int MostThreads(DType dtype, bool plain) {
-  return plain && dtype != DType::kFp32 ? 2 * kThreads : kThreads;
+// Half of the threads take a line of each direction.
+BS_DEVICE void PrefetchScales(const Parameters& parameters, Extent corner) {
+  static_assert(kThreads == 2 * kTileSize);
+  const auto row = static_cast<uint32_t>(corner.rows);
+  const auto column = static_cast<uint32_t>(corner.columns);
+  const uint32_t line = threadIdx.x % kTileSize;
+  if (threadIdx.x < kTileSize) {
+    if (parameters.by_patches[0])
+      parameters.planes[0].PrefetchScales(row + line, column, kTileSize);
+  } else if (parameters.by_patches[1]) {
+    parameters.planes[1].PrefetchScales(column + line, row, kTileSize);
+  }
 }
 
-// Two stacked tiles halve the scattered writes of transposed scales, each of which costs about as
-// much as a whole line of codes. NVFP4 is bound by arithmetic, which more and smaller blocks
-// overlap better.
-bool GainsByStacking(const QuantizeArgs& args) {
-  const Recipe& recipe = args.recipe;
-  return MostThreads(args.input.dtype, IsPlain(args)) > kThreads && args.input.rows > kTileSize &&
-         recipe.columnwise == Columnwise::kTransposed && BlockLines(recipe.block) == 1 &&
-         recipe.format != Format::kNvfp4;
+constexpr int BlocksAtOnce(DType dtype, bool plain) {
+  if (dtype == DType::kFp32) return 2;
+  return Smaller(kMostTilesAtOnce, plain ? 4 : 3);
 }
 
 template <DType kDType, bool kPlain>
-__global__ void __launch_bounds__(MostThreads(kDType, kPlain),
-                                  kPlain || kDType == DType::kFp32 ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, BlocksAtOnce(kDType, kPlain))
     QuantizeTilesKernel(BS_KERNEL_PARAMETER Parameters parameters) {
   const QuantizeArgs& args = InPlace(parameters).args;
   const Recipe& recipe = args.recipe;
-  const auto [stack, column] = parameters.tiles.At(blockIdx.x);
-  const Extent corner{stack * kTileSize << parameters.stack_shift, column};
+  const auto [down, column] = parameters.tiles.At(blockIdx.x);
+  const Extent corner{down * kTileSize, column};
   SharedTile<kDType> tile;
+  Globals globals = Globals::Of(InPlace(parameters).context);
+  const auto meanwhile = [&] {
+    if (!kPlain) return;
+    // NVFP4 is bound by instructions, and would lose more by these than it gains.
+    if (recipe.format != Format::kNvfp4) return PrefetchScales(InPlace(parameters), corner);
+    if (recipe.rowwise)
+      globals =
+          Globals::Of(ContextOf<kDType>(recipe, args.rowwise.plane, InPlace(parameters).context));
+  };
   const float amax = tile.Load(args, corner.rows, corner.columns, parameters.aligned_input,
-                               recipe.block == Block::k128x128);
+                               recipe.block == Block::k128x128, meanwhile);
   if (recipe.rowwise)
-    QuantizeLines<kDType, kPlain, Direction::kRowwise>(parameters, tile, corner, amax);
+    QuantizeLines<kDType, kPlain, Direction::kRowwise>(parameters, tile, corner, amax, globals);
   if (recipe.columnwise == Columnwise::kNone) return;
 
   // Untransposed codes go back through the tile, over the values that they came from.
   const bool untransposed = recipe.columnwise == Columnwise::kUntransposed;
   if (untransposed) __syncthreads();
-  QuantizeLines<kDType, kPlain, Direction::kColumnwise>(parameters, tile, corner, amax);
+  QuantizeLines<kDType, kPlain, Direction::kColumnwise>(parameters, tile, corner, amax, globals);
   if (!untransposed) return;
   __syncthreads();
   StoreUntransposed(InPlace(parameters).args.columnwise.plane, tile, corner);
@@ -247,20 +277,15 @@ __global__ void __launch_bounds__(MostThreads(kDType, kPlain),
 
 }  // namespace
 
-absl::Status QuantizeTiles(Casts casts, int64_t shared_bytes, Stream& stream,
-                           const QuantizeArgs& args) {
-  // A multiprocessor must hold two blocks, for one to load while the other computes.
-  const bool room = shared_bytes > int64_t{4} * SharedTile<DType::kBf16>::kBytes;
-  const int stack_shift = room && GainsByStacking(args) ? 1 : 0;
-  MatrixView stacks = args.input;
-  stacks.rows = CeilDiv(stacks.rows, kTileSize << stack_shift);
+absl::Status QuantizeTiles(Casts casts, Stream& stream, const QuantizeArgs& args) {
+  MatrixView bands = args.input;
+  bands.rows = CeilDiv(bands.rows, kTileSize);
   const PatchPlane rowwise(args.recipe, args.rowwise.plane, kRunLength);
   const PatchPlane columnwise(args.recipe, args.columnwise.plane, kRunLength);
   const Parameters parameters{
       args,
       MakeScaleContext(args.recipe, args.input.dtype, 1),
-      RowPieces(stacks, kTileSize, kTileSize),
-      stack_shift,
+      RowPieces(bands, kTileSize, kTileSize),
       casts,
       IsAligned(args.input),
       {rowwise, columnwise},
@@ -271,8 +296,7 @@ absl::Status QuantizeTiles(Casts casts, int64_t shared_bytes, Stream& stream,
     return Launch(
         stream,
         IsPlain(args) ? QuantizeTilesKernel<kDType, true> : QuantizeTilesKernel<kDType, false>,
-        stacks.rows * CeilDiv(stacks.columns, kTileSize), parameters,
-        SharedTile<kDType>::kBytes << stack_shift, kThreads << stack_shift);
+        bands.rows * CeilDiv(bands.columns, kTileSize), parameters, SharedTile<kDType>::kBytes);
   });
 }
 

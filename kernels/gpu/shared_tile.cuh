@@ -1,5 +1,4 @@
-// A 128x128 tile of the input in shared memory, readable along rows and down columns. A block of
-// twice kThreads holds two, one above the other, and addresses them as one of 256 rows.
+// A 128x128 tile of the input in shared memory, readable along rows and down columns.
 #pragma once
 
 #include "kernels/gpu/column_patch.cuh"
@@ -18,27 +17,31 @@ class SharedTile {
   BS_DEVICE SharedTile() : memory_(DynamicSharedMemory()) {}
 
   // Loads the tile at (row, column), zero outside the matrix, and ends with a barrier. Returns the
-  // tile's largest AmaxTerm if `find_amax`, which needs a single tile. `aligned` is whether the
-  // input IsAligned.
+  // tile's largest AmaxTerm if `find_amax`. `aligned` is whether the
+  // input IsAligned. It calls `meanwhile` once the loads are on their way.
+  template <typename Meanwhile>
   BS_DEVICE float Load(const QuantizeArgs& args, int64_t row, int64_t column, bool aligned,
-                       bool find_amax) {
+                       bool find_amax, const Meanwhile& meanwhile) {
     constexpr int kPerRow = kTileSize / kChunkLength;
-    constexpr int kRows = kTileSize * kPerRow / kThreads;
-    const int tile_row = static_cast<int>(threadIdx.x / kPerRow) * kRows;
+    constexpr int kStep = kThreads / kPerRow;
+    constexpr int kRows = kTileSize / kStep;
+    const int tile_row = static_cast<int>(threadIdx.x / kPerRow);
     const int tile_column = static_cast<int>(threadIdx.x % kPerRow) * kChunkLength;
     const MatrixView& input = args.input;
     row += tile_row;
     column += tile_column;
     Chunk chunks[kRows];
-    if (aligned && row + kRows <= input.rows && column + kChunkLength <= input.columns) {
-      LoadWholeDown(input, row, column, chunks);
+    if (aligned && row + (kRows - 1) * kStep < input.rows &&
+        column + kChunkLength <= input.columns) {
+      LoadWholeDown(input, row, kStep, column, chunks);
     } else if (column >= input.columns) {
       BS_UNROLL
       for (Chunk& chunk : chunks) chunk = {};
     } else {
       BS_UNROLL
-      for (int i = 0; i < kRows; ++i) chunks[i].LoadFrom(input, row + i, column);
+      for (int i = 0; i < kRows; ++i) chunks[i].LoadFrom(input, row + i * kStep, column);
     }
+    meanwhile();
     float amax = 0;
     if (find_amax) {
       BS_UNROLL
@@ -50,19 +53,18 @@ class SharedTile {
       amax = FloatOf(MaxOverBlock(BitsOf(amax), reinterpret_cast<uint32_t*>(memory_)));
       __syncthreads();
     }
-    uint8_t* const top = At(tile_row, tile_column);
     BS_UNROLL
-    for (int i = 0; i < kRows; ++i) chunks[i].StoreWhole(top + i * kRowBytes);
+    for (int i = 0; i < kRows; ++i) chunks[i].StoreWhole(At(tile_row, tile_column, i * kStep));
     __syncthreads();
     return amax;
   }
 
-  // The run `down` rows below (row, column), within the same 16. `column` is a multiple of 16.
+  // `down` is added to the row, and shares no bit with it. `column` is a multiple of 16.
   BS_DEVICE Elements<kDType, kRunLength> Row(int row, int column, int down = 0) const {
     Elements<kDType, kRunLength> run;
     BS_UNROLL
     for (int i = 0; i < kRunLength / kChunkLength; ++i) {
-      run.LoadWhole(At(row, column + i * kChunkLength) + down * kRowBytes, i, 1);
+      run.LoadWhole(At(row, column + i * kChunkLength, down), i, 1);
     }
     return run;
   }
@@ -134,8 +136,10 @@ class SharedTile {
   using Chunk = Elements<kDType, kChunkLength>;
 
   // Lanes that read one column 16 rows apart land in different banks.
-  BS_DEVICE uint8_t* At(int row, int column) const {
-    return memory_ + (row * kRowBytes + ((column * kSize) ^ (row & 0x70)));
+  // `down` is added to the row, and shares no bit with it. As a constant, it costs one instruction.
+  BS_DEVICE uint8_t* At(int row, int column, int down = 0) const {
+    return memory_ + ((row * kRowBytes + ((column * kSize) ^ (row & 0x70))) ^ (down & 0x70)) +
+           down * kRowBytes;
   }
 
   uint8_t* memory_;

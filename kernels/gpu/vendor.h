@@ -72,6 +72,14 @@ inline void AddVendorGemms(Backend& backend, const DeviceProperties& chip) {
 
 namespace blockscale::gpu {
 
+// How many blocks of threads with 32 KiB tiles a multiprocessor should hold. gfx942 has room for
+// two, and needs their registers.
+#ifdef __HIP__
+inline constexpr int kMostTilesAtOnce = 2;
+#else
+inline constexpr int kMostTilesAtOnce = 4;
+#endif
+
 BS_DEVICE uint8_t* DynamicSharedMemory() {
 #ifdef BLOCKSCALE_EMULATOR
   return emulator::DynamicSharedMemory();
@@ -112,6 +120,16 @@ BS_DEVICE const T* InConstantMemory(const T* pointer) {
   return (const T*)(const __attribute__((address_space(4))) T*)(uintptr_t)pointer;
 #else
   return pointer;
+#endif
+}
+
+// Asks the chip's shared cache for the 32 bytes around an address of device memory, without
+// waiting.
+BS_DEVICE void Prefetch([[maybe_unused]] const uint8_t* address) {
+#if defined(__CUDACC__)
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#elif defined(BLOCKSCALE_EMULATOR)
+  [[maybe_unused]] const uint8_t checked = *static_cast<const volatile uint8_t*>(address);
 #endif
 }
 

@@ -114,15 +114,15 @@ inline bool IsAligned(const MatrixView& matrix) {
          0;
 }
 
-// Loads a piece from each of adjacent rows. REQUIRES: IsAligned, and aligned pieces in the matrix.
+// Loads a piece from every `step`-th row. REQUIRES: IsAligned, and aligned pieces in the matrix.
 template <DType kDType, int kLength, int kCount>
-BS_DEVICE void LoadWholeDown(const MatrixView& matrix, int64_t row, int64_t column,
+BS_DEVICE void LoadWholeDown(const MatrixView& matrix, int64_t row, int step, int64_t column,
                              Elements<kDType, kLength> (&pieces)[kCount]) {
   const uint8_t* address = matrix.data + (row * matrix.row_stride + column) * SizeOf(kDType);
   BS_UNROLL
   for (auto& piece : pieces) {
     piece.LoadWhole(address);
-    address += matrix.row_stride * SizeOf(kDType);
+    address += step * matrix.row_stride * SizeOf(kDType);
   }
 }
 

@@ -186,7 +186,6 @@ struct cudaDeviceProp {
   int major = emulator::major;
   std::string gcnArchName = emulator::ImitatedChip() + ":sramecc+:xnack-";  // HIP's.
   int multiProcessorCount = 2;
-  size_t sharedMemPerMultiprocessor = size_t{emulator::gfx == 942 ? 64U : 160U} << 10;
 };
 
 namespace emulator {
