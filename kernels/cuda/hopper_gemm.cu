@@ -23,7 +23,7 @@ struct Variant {
 };
 
 template <typename T>
-constexpr Variant VariantOf(int step_nanoseconds) {
+constexpr Variant VariantOf(int step_nanoseconds) noexcept {
   constexpr int kSharedBytes = sizeof(Shared<T>) + alignof(Shared<T>);
   static_assert(kSharedBytes <= 227 * 1024 && T::kRows <= kMostRows);
   return {T::kRows,

@@ -32,15 +32,6 @@ BS_DEVICE void DecodeInHardware(const Codes& codes, float (&values)[kLength]) {
   }
 }
 
-// The code in the top kBits of `on_top`. Laid over a float's low exponent bits, a finite code is
-// its value times a power of two, subnormals too.
-template <int kBits>
-BS_DEVICE float DecodeInSoftware(const ElementSpec& spec, uint32_t on_top) {
-  const uint32_t mask = 0x80000000 | ((spec.sign_bit - 1) << (23 - spec.mantissa_bits));
-  const int32_t laid = static_cast<int32_t>(on_top) >> (9 + spec.mantissa_bits - kBits);
-  return FloatOf(laid & mask) * FloatOf((254 - spec.bias) << 23);
-}
-
 // REQUIRES: every code is finite.
 template <bool kFp4>
 BS_DEVICE void DecodeFinite(const Parameters& parameters, const PieceCodes<kFp4>& codes,

@@ -69,11 +69,12 @@ BS_DEVICE Words<8> InPairOrder(const float (&run)[kRunLength]) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    ArrangeActivationsKernel(BS_KERNEL_PARAMETER Activations target) {
+    ArrangeActivationsKernel(BS_KERNEL_PARAMETER Activations given) {
   constexpr int kRuns = kChunk / kRunLength;
-  const GemmOperand& a = target.a;
-  for (int64_t index = ThreadInGrid(); index < a.lines * target.chunks * kRuns;
+  for (int64_t index = ThreadInGrid(); index < given.a.lines * given.chunks * kRuns;
        index += ThreadsInGrid()) {
+    const Activations& target = InPlace(given);
+    const GemmOperand& a = target.a;
     const int64_t row_chunk = index / kRuns;
     const int64_t row = row_chunk / target.chunks;
     const auto run_index = static_cast<int>(index % kRuns);

@@ -32,17 +32,13 @@ BS_DEVICE Words<4> LoadCodes(const GemmOperand& operand, int64_t line, int64_t f
   return codes;
 }
 
-// Laid over a float's low exponent bits, a finite code is its value times a power of two.
 template <int kBits>
 BS_DEVICE void DecodeFiniteRun(const ElementSpec& spec, const Words<4>& codes,
                                float (&run)[kRunLength]) {
-  const uint32_t mask = 0x80000000 | ((spec.sign_bit - 1) << (23 - spec.mantissa_bits));
-  const float rebias = FloatOf((254 - spec.bias) << 23);
   BS_UNROLL
   for (int i = 0; i < kRunLength; ++i) {
-    const auto on_top =
-        static_cast<int32_t>(codes.at[i * kBits / 32] << (32 - kBits - i * kBits % 32));
-    run[i] = FloatOf((on_top >> (9 + spec.mantissa_bits - kBits)) & mask) * rebias;
+    run[i] =
+        DecodeInSoftware<kBits>(spec, codes.at[i * kBits / 32] << (32 - kBits - i * kBits % 32));
   }
 }
 

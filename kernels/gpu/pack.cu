@@ -76,9 +76,10 @@ __global__ void __launch_bounds__(kThreads) FindMantissasKernel(BS_KERNEL_PARAME
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) ValuesKernel(BS_KERNEL_PARAMETER Job job) {
-  const ElementSpec spec = SpecOf(job.operand.recipe.element);
-  ForEachPaddedRun(job, [&](int64_t line, int64_t first) {
+__global__ void __launch_bounds__(kThreads) ValuesKernel(BS_KERNEL_PARAMETER Job given) {
+  const ElementSpec spec = SpecOf(given.operand.recipe.element);
+  ForEachPaddedRun(given, [&](int64_t line, int64_t first) {
+    const Job& job = InPlace(given);
     float run[kRunLength];
     LoadValues(job.operand, spec, line, first, true, run);
     Elements<kDType, kRunLength> elements;

@@ -238,7 +238,7 @@ BS_DEVICE void PrefetchScales(const Parameters& parameters, Extent corner) {
   }
 }
 
-constexpr int BlocksAtOnce(DType dtype, bool plain) {
+[[maybe_unused]] constexpr int BlocksAtOnce(DType dtype, bool plain) {
   if (dtype == DType::kFp32) return 2;
   return Smaller(kMostTilesAtOnce, plain ? 4 : 3);
 }

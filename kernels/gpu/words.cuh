@@ -143,6 +143,15 @@ BS_INLINE bool IsE4M3(Element element) {
   return element == Element::kE4M3 || element == Element::kE4M3Fnuz;
 }
 
+// The code in the top kBits of `on_top`. Laid over a float's low exponent bits, a finite code is
+// its value times a power of two, subnormals too.
+template <int kBits>
+BS_DEVICE float DecodeInSoftware(const ElementSpec& spec, uint32_t on_top) {
+  const uint32_t mask = 0x80000000 | ((spec.sign_bit - 1) << (23 - spec.mantissa_bits));
+  const int32_t laid = static_cast<int32_t>(on_top) >> (9 + spec.mantissa_bits - kBits);
+  return FloatOf(laid & mask) * FloatOf((254 - spec.bias) << 23);
+}
+
 // Whether any of four FP8 codes is NaN or Inf.
 BS_DEVICE bool HasNonFinite(const ElementSpec& spec, uint32_t codes) {
   const uint32_t magnitudes = codes & 0x7F7F7F7F;
