@@ -54,12 +54,9 @@ struct GemmOperand {
   PackCache* packs = nullptr;  // For the host alone.
 };
 
-// Which of its scales an element is multiplied by.
-enum class Scaling : uint8_t { kNone, kBlock, kBlockAndGlobal };
-
 // Elements `first` to `first + 16` of a line, and zero outside the operand. A Hadamard transform
 // stays in: both operands have it, and it cancels.
-BS_INLINE void WidenRun(const GemmOperand& operand, int64_t line, int64_t first, Scaling scaling,
+BS_INLINE void WidenRun(const GemmOperand& operand, int64_t line, int64_t first,
                         float (&run)[kRunLength]) {
   const int64_t count = line < operand.lines ? operand.depth - first : 0;
   const int64_t stored_line = operand.first_line + line;
@@ -75,11 +72,7 @@ BS_INLINE void WidenRun(const GemmOperand& operand, int64_t line, int64_t first,
   }
   const Recipe& recipe = operand.recipe;
   const ElementSpec spec = SpecOf(recipe.element);
-  float factor = 1;
-  if (count > 0 && scaling == Scaling::kBlock)
-    factor = BlockScaleAt(recipe, operand.plane, stored_line, first);
-  if (count > 0 && scaling == Scaling::kBlockAndGlobal)
-    factor = FactorAt(recipe, operand.plane, stored_line, first);
+  const float factor = count > 0 ? FactorAt(recipe, operand.plane, stored_line, first) : 1;
   BS_UNROLL
   for (int i = 0; i < kRunLength; ++i) {
     run[i] =
@@ -89,7 +82,7 @@ BS_INLINE void WidenRun(const GemmOperand& operand, int64_t line, int64_t first,
   }
 }
 
-// What Scaling::kBlock leaves out of a line.
+// What a line's block scales leave out.
 BS_INLINE float GlobalFactor(const GemmOperand& operand, int64_t line) {
   if (!operand.quantized) return 1;
   return DequantizeFactor(operand.recipe, 1,

@@ -105,7 +105,7 @@ class OperandReader {
     } else {
       for (int64_t i = 0; i < count; i += kRunLength) {
         float run[kRunLength];
-        WidenRun(operand_, line, first + i, Scaling::kBlockAndGlobal, run);
+        WidenRun(operand_, line, first + i, run);
         std::copy_n(run, kRunLength, output + i);
       }
     }

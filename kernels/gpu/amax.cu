@@ -19,6 +19,19 @@ BS_DEVICE void RaiseFromBlock(float* maximum, float value) {
   if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(maximum), bits);
 }
 
+// The same for the largest AmaxTerm of a thread's pieces.
+template <DType kDType, int kLength, int kCount>
+BS_DEVICE void RaiseFromPieces(const AmaxArgs& args,
+                               const Elements<kDType, kLength> (&pieces)[kCount]) {
+  float amax = 0;
+  BS_UNROLL
+  for (const auto& piece : pieces) {
+    amax = Larger(amax, AmaxOf<kLength>(piece, piece.LargestMagnitude(), args.recipe.non_finite,
+                                        true, args.non_finite));
+  }
+  RaiseFromBlock(args.maxima, amax);
+}
+
 // It reads backwards, so that a kernel that quantizes next finds the first rows in the cache.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads)
@@ -34,20 +47,7 @@ __global__ void __launch_bounds__(kThreads)
     const RowPieces::Place place = parameters.pieces.At(count - 1 - from_end);
     chunks[i].LoadFrom(args.input, place.row, place.column);
   }
-  float amax = 0;
-  BS_UNROLL
-  for (const auto& chunk : chunks) {
-    amax = Larger(amax, AmaxOf<kLength>(chunk, chunk.LargestMagnitude(), args.recipe.non_finite,
-                                        true, args.non_finite));
-  }
-  RaiseFromBlock(args.maxima, amax);
-}
-
-bool ScansTransformedPatches(const AmaxArgs& args) {
-  const MatrixView& input = args.input;
-  return args.recipe.rht && args.direction == Direction::kColumnwise &&
-         args.scope == AmaxScope::kTensor && input.dtype == DType::kBf16 && IsAligned(input) &&
-         input.rows % kRunLength == 0 && input.columns % kPatchLines == 0 && FitsRowKernels(input);
+  RaiseFromPieces(args, chunks);
 }
 
 // The pieces are patches, and a row of them is kRunLength of the input's.
@@ -62,13 +62,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   LoadColumns<DType::kBf16>(args.input.data + band * kRunLength * pitch + column * kSize, pitch,
                             patch);
   TransformPatch(patch);
-  float amax = 0;
-  BS_UNROLL
-  for (const auto& run : patch) {
-    amax = Larger(amax, AmaxOf<kRunLength>(run, run.LargestMagnitude(), args.recipe.non_finite,
-                                           true, args.non_finite));
-  }
-  RaiseFromBlock(args.maxima, amax);
+  RaiseFromPieces(args, patch);
 }
 
 __global__ void __launch_bounds__(kThreads) AmaxRunsKernel(BS_KERNEL_PARAMETER AmaxArgs args) {
@@ -115,17 +109,25 @@ absl::Status AmaxRows(Stream& stream, const AmaxArgs& args) {
   return ToGlobalScales(stream, args);
 }
 
+bool ScansTransformedPatches(const AmaxArgs& args) {
+  const MatrixView& input = args.input;
+  return args.recipe.rht && args.direction == Direction::kColumnwise &&
+         args.scope == AmaxScope::kTensor && input.dtype == DType::kBf16 && IsAligned(input) &&
+         input.rows % kRunLength == 0 && input.columns % kPatchLines == 0 && FitsRowKernels(input);
+}
+
+absl::Status AmaxTransformedPatches(Stream& stream, const AmaxArgs& args) {
+  MatrixView bands = args.input;
+  bands.rows /= kRunLength;
+  const RowParameters parameters{args, RowPieces(bands, kPatchLines, kPatchLines)};
+  BS_RETURN_IF_ERROR(Launch(stream, AmaxTransformedKernel,
+                            CeilDiv(parameters.pieces.count(), kThreads), parameters));
+  return ToGlobalScales(stream, args);
+}
+
 absl::Status AmaxRuns(Stream& stream, const AmaxArgs& args) {
-  if (ScansTransformedPatches(args)) {
-    MatrixView bands = args.input;
-    bands.rows /= kRunLength;
-    const RowParameters parameters{args, RowPieces(bands, kPatchLines, kPatchLines)};
-    BS_RETURN_IF_ERROR(Launch(stream, AmaxTransformedKernel,
-                              CeilDiv(parameters.pieces.count(), kThreads), parameters));
-  } else {
-    const int64_t blocks = BlocksForRuns(stream, args.input.rows, args.input.columns);
-    BS_RETURN_IF_ERROR(Launch(stream, AmaxRunsKernel, blocks, args));
-  }
+  const int64_t blocks = BlocksForRuns(stream, args.input.rows, args.input.columns);
+  BS_RETURN_IF_ERROR(Launch(stream, AmaxRunsKernel, blocks, args));
   return ToGlobalScales(stream, args);
 }
 

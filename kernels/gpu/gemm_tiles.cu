@@ -17,7 +17,7 @@ BS_DEVICE void FillPanel(const GemmOperand& operand, int64_t first_line, int64_t
                          Panel& panel) {
   const int offset = index / kTile * kRunLength;
   float run[kRunLength];
-  WidenRun(operand, first_line + index % kTile, first + offset, Scaling::kBlockAndGlobal, run);
+  WidenRun(operand, first_line + index % kTile, first + offset, run);
   BS_UNROLL
   for (int i = 0; i < kRunLength; ++i) panel[offset + i][index % kTile] = run[i];
 }

@@ -35,6 +35,8 @@ void AddKernels(Backend& backend, const DeviceProperties& chip) {
   }
   backend.kernels<DequantizeArgs>().emplace_back("gpu-runs", DequantizeRuns);
   backend.kernels<AmaxArgs>().emplace_back("gpu-rows", AmaxRows, ScansByRows);
+  backend.kernels<AmaxArgs>().emplace_back("gpu-tiles", AmaxTransformedPatches,
+                                           ScansTransformedPatches);
   backend.kernels<AmaxArgs>().emplace_back("gpu-runs", AmaxRuns);
   backend.kernels<MeasureArgs>().emplace_back("gpu-runs", MeasureRuns);
   backend.kernels<MergeArgs>().emplace_back("gpu-runs", MergeRuns);

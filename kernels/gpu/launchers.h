@@ -30,6 +30,8 @@ absl::Status QuantizeTiles(Casts casts, Stream& stream, const QuantizeArgs& args
 absl::Status DequantizeRows(Casts casts, Stream& stream, const DequantizeArgs& args);
 absl::Status DequantizeRuns(Stream& stream, const DequantizeArgs& args);
 absl::Status AmaxRows(Stream& stream, const AmaxArgs& args);
+bool ScansTransformedPatches(const AmaxArgs& args);
+absl::Status AmaxTransformedPatches(Stream& stream, const AmaxArgs& args);
 absl::Status AmaxRuns(Stream& stream, const AmaxArgs& args);
 absl::Status MeasureRuns(Stream& stream, const MeasureArgs& args);
 absl::Status MergeRuns(Stream& stream, const MergeArgs& args);

@@ -52,10 +52,11 @@ BS_DEVICE void DecodeRun(const ElementSpec& spec, const Words<4>& codes, float (
   for (int i = 0; i < kRunLength; ++i) run[i] = Decode(spec, codes.at[i / 4] >> (i % 4 * 8) & 0xFF);
 }
 
-// What WidenRun gives, with or without the block scale. `spec` is the operand's.
+// WidenRun without the global scale, and unless `scaled` without the block's. `spec` is the
+// operand's.
 BS_DEVICE void LoadValues(const GemmOperand& operand, const ElementSpec& spec, int64_t line,
                           int64_t first, bool scaled, float (&run)[kRunLength]) {
-  if (!operand.quantized) return WidenRun(operand, line, first, Scaling::kNone, run);
+  if (!operand.quantized) return WidenRun(operand, line, first, run);
   const int64_t count = line < operand.lines ? operand.depth - first : 0;
   const float factor = scaled && count > 0 ? BlockScaleAt(operand.recipe, operand.plane,
                                                           operand.first_line + line, first)

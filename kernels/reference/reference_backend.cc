@@ -158,7 +158,7 @@ std::vector<float> Widen(const GemmOperand& operand) {
   std::vector<float> values(operand.lines * pitch);
   for (int64_t i = 0; i < std::ssize(values); i += kRunLength) {
     float run[kRunLength];
-    WidenRun(operand, i / pitch, i % pitch, Scaling::kBlockAndGlobal, run);
+    WidenRun(operand, i / pitch, i % pitch, run);
     std::copy_n(run, kRunLength, &values[i]);
   }
   return values;
